@@ -1,0 +1,1 @@
+"""The `chroma` and `wild3r` programs: arguments in, formatted results out."""

@@ -1,0 +1,1 @@
+"""Models, algorithms and file formats, one subpackage per subject."""

@@ -1,0 +1,51 @@
+"""Running one function over many photos: on all cores, in order, with a progress bar."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Threads are enough: codecs, OpenCV, BLAS and our kernels all release the GIL."""
+
+    threads: int = 1
+    show_progress: bool = False
+
+    def map(
+        self, work: Callable[[Item], Result], items: Sequence[Item], label: str | None = None
+    ) -> Iterator[Result]:
+        """Yield `work(item)` for each item, in order. A label gives the step a progress bar.
+
+        Work runs only a little ahead of the consumer, so memory is bounded and Ctrl-C is quick.
+        """
+        pending: deque[Future[Result]] = deque()
+        with (
+            threadpool_limits(1, user_api="blas"),
+            ThreadPoolExecutor(self.threads) as pool,
+            self.progress(len(items), label) as bar,
+        ):
+            try:
+                for item in items:
+                    pending.append(pool.submit(work, item))
+                    if len(pending) >= 4 * self.threads:
+                        yield pending.popleft().result()
+                        bar.update()
+                while pending:
+                    yield pending.popleft().result()
+                    bar.update()
+            finally:
+                for future in pending:
+                    future.cancel()
+
+    def progress(self, total: int, label: str | None) -> tqdm:
+        """A bar on stderr that clears itself when the step ends."""
+        return tqdm(total=total, desc=label, leave=False, disable=not (self.show_progress and label))
