@@ -1,0 +1,1 @@
+"""A small picture set that the project draws itself, for the demo and for tests."""
