@@ -1,0 +1,47 @@
+"""Keypoints that do not care how a photo was exposed."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from ..photos.thumbnail import Thumbnail
+
+PIXELS_PER_KEYPOINT = 160
+
+
+@dataclass(frozen=True)
+class Features:
+    """RootSIFT keypoints, the most distinct first."""
+
+    xy: np.ndarray  # [K, 2] float32 pixels, centres at +0.5
+    descriptors: np.ndarray  # [K, 128] uint8; `unit_descriptors` undoes the packing
+
+    def unit_descriptors(self, count: int | None = None) -> np.ndarray:
+        """The first `count` descriptors as [count, 128] float32 rows of length 1."""
+        rows = self.descriptors[:count].astype(np.float32)
+        return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1)
+
+
+def detect_features(thumbnail: Thumbnail) -> Features:
+    grey = _equalized_grey(thumbnail)
+    mask = None if thumbnail.valid is None else thumbnail.valid.astype(np.uint8)
+    sift = cv2.SIFT.create(max(grey.size // PIXELS_PER_KEYPOINT, 500), contrastThreshold=0.02)
+    keypoints, descriptors = sift.detectAndCompute(grey, mask)
+    if not keypoints:
+        return Features(np.empty((0, 2), np.float32), np.empty((0, 128), np.uint8))
+    order = np.argsort([-point.response * point.size for point in keypoints], kind="stable")
+    xy = np.array([point.pt for point in keypoints], np.float32) + 0.25  # SIFT's own sit 0.25 too far
+    root = np.sqrt(descriptors / np.maximum(descriptors.sum(axis=1, keepdims=True), 1))
+    return Features(xy[order], np.minimum(root * 512 + 0.5, 255).astype(np.uint8)[order])
+
+
+def _equalized_grey(thumbnail: Thumbnail) -> np.ndarray:
+    """[h, w] uint8 with a flat histogram, which no exposure or tone curve can change."""
+    grey = cv2.cvtColor(thumbnail.unit_rgb(), cv2.COLOR_RGB2GRAY)
+    levels = (np.sqrt(grey) * 1023).astype(np.uint16)  # finest in the shadows
+    counts = np.bincount((levels if thumbnail.valid is None else levels[thumbnail.valid]).ravel(), minlength=1024)
+    # Capped, or a plain sky would take most of the range and turn its noise into keypoints.
+    capped = np.minimum(counts, 4 * counts.sum() / max(np.count_nonzero(counts), 1))
+    ranks = (np.cumsum(capped) - capped / 2) / max(capped.sum(), 1)
+    return (ranks * 255).round().astype(np.uint8)[levels]
