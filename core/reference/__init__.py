@@ -1,0 +1,1 @@
+"""Choosing the photo that the others will be made to match."""

@@ -1,0 +1,41 @@
+"""What the ranking looks at: every photo upright, in 8 bits and at one size."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from ..photos.thumbnail import Thumbnail
+
+LONG_SIDE = 384
+
+
+@dataclass(frozen=True)
+class Preview:
+    rgb: np.ndarray  # [h, w, 3] uint8; ignored pixels hold the mean colour of the others
+    valid: np.ndarray  # [h, w] bool
+
+
+def make_preview(thumbnail: Thumbnail) -> Preview:
+    rgb = thumbnail.rgb
+    valid = np.ones(rgb.shape[:2], bool) if thumbnail.valid is None else thumbnail.valid
+    scale = LONG_SIDE / max(valid.shape)
+    if scale < 1:
+        size = [max(1, round(length * scale)) for length in valid.shape[::-1]]
+        rgb = cv2.resize(rgb, size, interpolation=cv2.INTER_AREA)
+        valid = cv2.resize(valid.astype(np.float32), size, interpolation=cv2.INTER_AREA) > 0.999
+    rgb = cv2.convertScaleAbs(rgb, alpha=255 / np.iinfo(rgb.dtype).max)
+    if not valid.all():
+        rgb[~valid] = cv2.mean(rgb, valid.astype(np.uint8))[:3]
+    return Preview(upright(rgb, thumbnail.orientation), upright(valid, thumbnail.orientation))
+
+
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """[h, w, ...] as a viewer shows it, given its EXIF orientation."""
+    if orientation >= 5:
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return np.ascontiguousarray(pixels)
