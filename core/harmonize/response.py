@@ -1,0 +1,129 @@
+"""How one photo's colours become the colours that all photos share. Invertible, and never reverses tones.
+
+    shared = encode(gain(xy) * mix @ (curve(decode(rgb)) + flare))
+
+`decode` and `encode` are sRGB's. `curve` is piecewise linear from log to log, so a gamma is one slope.
+Colours are [..., 3, S] float32; parameters are [..., COUNT], and all zeros is the identity.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .light import BRIGHTNESS_MODES, TINT_MODES
+
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+# Columns: brighter, warmer, greener.
+OPPONENTS = np.array([[1, 1, -0.5], [1, 0, 0.5], [1, -1, -0.5]], np.float32)
+_MIX_ROWS, _MIX_COLUMNS = np.nonzero(1 - np.eye(3))
+_BLACK = 0.002  # added before the logarithm
+
+
+def decode(rgb: np.ndarray) -> np.ndarray:
+    return np.where(rgb > 0.04045, ((np.maximum(rgb, 0.04045) + 0.055) / 1.055) ** 2.4, rgb / 12.92)
+
+
+def encode(linear: np.ndarray) -> np.ndarray:
+    return np.where(linear > 0.0031308, 1.055 * np.maximum(linear, 0.0031308) ** (1 / 2.4) - 0.055, linear * 12.92)
+
+
+def _encode_slope(linear: np.ndarray) -> np.ndarray:
+    return 1.055 / 2.4 * np.maximum(linear, 0.0031308) ** (1 / 2.4 - 1)
+
+
+KNOTS = np.log(decode(np.array([0, 0.05, 0.11, 0.19, 0.3, 0.43, 0.57, 0.71, 0.83, 0.92, 1], np.float32)) + _BLACK)
+_SPANS = np.diff(KNOTS)
+
+GAIN = slice(0, 3)  # logarithms, along OPPONENTS
+MIX = slice(3, 9)  # the matrix's entries off the diagonal; its rows sum to 1
+FLARE = slice(9, 12)  # along OPPONENTS
+SLOPES = slice(12, 12 + len(_SPANS))  # logarithms, one for each piece of the curve
+BRIGHTNESS = slice(SLOPES.stop, SLOPES.stop + BRIGHTNESS_MODES)  # the log gain's field
+TINT = slice(BRIGHTNESS.stop, BRIGHTNESS.stop + 2 * TINT_MODES)
+GLOBAL_COUNT = SLOPES.stop  # these do not depend on position
+COUNT = TINT.stop
+
+
+@dataclass(frozen=True)
+class Response:
+    """Photos' parameters, made ready for S positions in each."""
+
+    gain: np.ndarray  # [..., 3, S or 1]
+    mix: np.ndarray  # [..., 3, 3]
+    flare: np.ndarray  # [..., 3, 1]
+    slopes: np.ndarray  # [..., pieces]
+    modes: np.ndarray | None  # [..., BRIGHTNESS_MODES, S]; None leaves the fields out
+
+    @classmethod
+    def of(cls, parameters: np.ndarray, modes: np.ndarray | None = None) -> "Response":
+        parameters = parameters.astype(np.float32)
+        batch = parameters.shape[:-1]
+        log_gain = parameters[..., GAIN, None]
+        if modes is not None:
+            fields = np.zeros((*batch, 3, BRIGHTNESS_MODES), np.float32)
+            fields[..., 0, :] = parameters[..., BRIGHTNESS]
+            fields[..., 1:, :TINT_MODES] = parameters[..., TINT].reshape(*batch, 2, TINT_MODES)
+            log_gain = log_gain + fields @ modes
+        mix = np.zeros((*batch, 3, 3), np.float32)
+        mix[..., _MIX_ROWS, _MIX_COLUMNS] = parameters[..., MIX]
+        mix[..., range(3), range(3)] = 1 - mix.sum(axis=-1)
+        flare = OPPONENTS @ parameters[..., FLARE, None]
+        return cls(np.exp(OPPONENTS @ log_gain), mix, flare, np.exp(parameters[..., SLOPES]), modes)
+
+    def to_shared(self, rgb: np.ndarray) -> np.ndarray:
+        curved = _bend(decode(rgb), _SPANS, self.slopes)
+        return encode(self.gain * (self.mix @ (curved + self.flare)))
+
+    def from_shared(self, shared: np.ndarray) -> np.ndarray:
+        return encode(_bend(self._unmixed(decode(shared)) - self.flare, _SPANS * self.slopes, 1 / self.slopes))
+
+    def jacobian(self, shared: np.ndarray, whitening: np.ndarray, count: int) -> np.ndarray:
+        """[..., count, 3, S]: how the first `count` parameters move `whitening @ to_shared(rgb)`.
+
+        It is taken at the `rgb` that gives `shared`. `whitening` is [..., 3, 3, S], a matrix per sample.
+        """
+        linear = decode(shared)
+        unmixed = self._unmixed(linear)
+        by_linear = (whitening * _encode_slope(linear)[..., None, :, :]).swapaxes(-2, -3)  # [..., in, out, S]
+        by_mixed = by_linear * self.gain[..., None, :]
+        by_unmixed = _combine(self.mix, by_mixed)
+        by_log_gain = _combine(OPPONENTS, by_linear * linear[..., None, :])
+
+        result = np.empty((*shared.shape[:-2], max(count, GLOBAL_COUNT), *shared.shape[-2:]), np.float32)
+        result[..., GAIN, :, :] = by_log_gain
+        exchanged = unmixed[..., _MIX_COLUMNS, None, :] - unmixed[..., _MIX_ROWS, None, :]
+        result[..., MIX, :, :] = by_mixed[..., _MIX_ROWS, :, :] * exchanged
+        result[..., FLARE, :, :] = _combine(OPPONENTS, by_unmixed)
+        curved = np.maximum(unmixed - self.flare, 0) + _BLACK
+        by_slopes = _pieces(np.log(curved), _SPANS * self.slopes)
+        result[..., SLOPES, :, :] = np.einsum("...kcs,...cos->...kos", by_slopes, by_unmixed * curved[..., None, :])
+        if self.modes is not None and count == COUNT:
+            modes = self.modes[..., None, :]
+            np.multiply(modes, by_log_gain[..., :1, :, :], out=result[..., BRIGHTNESS, :, :])
+            tints = modes[..., None, :TINT_MODES, :, :] * by_log_gain[..., 1:, None, :, :]
+            result[..., TINT, :, :] = tints.reshape(result[..., TINT, :, :].shape)
+        return result[..., :count, :, :]
+
+    def _unmixed(self, linear: np.ndarray) -> np.ndarray:
+        return np.linalg.inv(self.mix) @ (linear / self.gain)
+
+
+def _bend(linear: np.ndarray, spans: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """The curve whose pieces have these spans and slopes. Outside 0..1 it carries on with a slope of 1."""
+    logs = np.log(np.maximum(linear, 0) + _BLACK)
+    pieces = _pieces(logs, spans)
+    change = (slopes - 1)[..., None, :] @ pieces.reshape(*pieces.shape[:-2], -1)
+    return np.exp(logs + change.reshape(logs.shape)) - _BLACK + np.minimum(linear, 0)
+
+
+def _pieces(logs: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """[..., pieces, 3, S]: how much of each of the curve's pieces lies below each value."""
+    starts = KNOTS[0] + np.cumsum(spans, axis=-1) - spans
+    above = logs[..., None, :, :] - starts[..., None, None]
+    return np.minimum(np.maximum(above, 0, out=above), spans[..., None, None], out=above)
+
+
+def _combine(matrix: np.ndarray, derivatives: np.ndarray) -> np.ndarray:
+    """The chain rule: derivatives [..., in, out, S] by `matrix @ x` become derivatives by x."""
+    flat = derivatives.reshape(*derivatives.shape[:-2], -1)
+    return (matrix.swapaxes(-1, -2) @ flat).reshape(derivatives.shape)
