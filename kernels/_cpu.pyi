@@ -1,0 +1,13 @@
+"""The compiled CPU kernels. Arrays are passed by address: call these through the wrappers beside each kernel."""
+
+from collections.abc import Sequence
+
+def supported_paths() -> list[str]: ...
+def slice_forward(
+    sizes: Sequence[int], grids: int, images: int, image_type: str, results: int, result_type: str,
+    path: str, threads: int, /,
+) -> None: ...  # fmt: skip
+def slice_backward(
+    sizes: Sequence[int], grids: int, images: int, image_type: str, result_grads: int, grid_grads: int,
+    image_grads: int, path: str, threads: int, /,
+) -> None: ...  # fmt: skip
