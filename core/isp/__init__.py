@@ -1,0 +1,1 @@
+"""A simulated camera: random, repeatable changes of exposure, colour and tone."""
