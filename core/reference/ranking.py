@@ -56,7 +56,7 @@ def rank_references(thumbnails: Sequence[Thumbnail], *, workers: Workers) -> Ran
     scores = [Score(e.score, flaw) for e, flaw in zip(exposures, find_flaws(exposures), strict=True)]
     usable = [photo for photo in everything if scores[photo].rank()[0] < UNUSABLE]
 
-    note = None if usable else "Every photo is black, blown out, blank or masked: none is a good reference."
+    note = None if usable else "no photo is a good reference: all are black, blown out, blank or masked"
     if len(usable) < 2:
         judged = {
             photo: replace(scores[photo], total=scores[photo].exposure) for photo in usable or everything
@@ -65,7 +65,7 @@ def rank_references(thumbnails: Sequence[Thumbnail], *, workers: Workers) -> Ran
         try:
             judged = _judge_by_similarity(scores, usable, preview, _load_model(workers), workers)
         except ModelUnavailableError as error:
-            note = f"Choosing the reference without DINOv2 ({error})."
+            note = f"choosing the reference without DINOv2: {error}"
             judged = _judge_by_overlap(scores, usable, preview)
     best = min(judged, key=lambda photo: judged[photo].rank())
     return Ranking(best, tuple(judged.get(photo, scores[photo]) for photo in everything), note)
