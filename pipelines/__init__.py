@@ -1,1 +1,46 @@
-"""The public Python API: one function per command."""
+"""The public Python API: one function per command, with its settings and its result.
+
+Only the names in `__all__` are public. Each is imported on first use, so that commands start quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ..core.errors import Chroma3dError, InputError
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .apply import ApplyResult, ApplySettings, apply_grids
+    from .doctor import Diagnosis, diagnose
+    from .harmonize import HarmonizeResult, HarmonizeSettings, harmonize_photos
+
+_MODULES = {
+    "apply": ["ApplyResult", "ApplySettings", "apply_grids"],
+    "doctor": ["Diagnosis", "diagnose"],
+    "harmonize": ["HarmonizeResult", "HarmonizeSettings", "harmonize_photos"],
+}
+
+__all__ = [
+    "ApplyResult",
+    "ApplySettings",
+    "Chroma3dError",
+    "Diagnosis",
+    "HarmonizeResult",
+    "HarmonizeSettings",
+    "InputError",
+    "apply_grids",
+    "diagnose",
+    "harmonize_photos",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

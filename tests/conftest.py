@@ -1,7 +1,15 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
+
+
+def pytest_configure(config):
+    """Tests, and the commands that they run, see no model hub and none of the user's downloads."""
+    cache = tempfile.TemporaryDirectory()
+    config.add_cleanup(cache.cleanup)
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=cache.name)
 
 
 @pytest.fixture(scope="session")

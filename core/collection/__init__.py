@@ -1,0 +1,1 @@
+"""Finding the photos of a folder or a COLMAP workspace."""

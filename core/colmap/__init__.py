@@ -1,0 +1,1 @@
+"""COLMAP workspaces and models. Only `model` imports pycolmap."""

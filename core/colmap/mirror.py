@@ -1,0 +1,86 @@
+"""Carrying everything but the photos into a new workspace, so that it agrees with the photos written."""
+
+import shutil
+import sqlite3
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ..collection.pairing import pair_names
+from ..collection.walking import portable_name
+from ..errors import Chroma3dError
+from ..output.folder import Output
+from ..wording import count, first_few
+from .database import rename_images
+from .workspace import Workspace
+
+_LISTS = {".csv", ".json", ".tsv", ".txt", ".xml", ".yaml", ".yml"}
+
+
+def mirror_workspace(
+    workspace: Workspace, output: Output, written: Mapping[str, str], left_out: Sequence[str]
+) -> list[str]:
+    """`written` gives each photo's new name. Returns notes for the user."""
+    renamed = {portable_name(old): new for old, new in written.items() if old != new}
+    dropped = {portable_name(name) for name in left_out}
+    notes = []
+    edited: dict[str, bytes] = {}
+    if workspace.models and (renamed or dropped):
+        from .model import edit_model
+
+        for model in workspace.models:
+            files = edit_model(workspace.root / model, renamed, dropped)
+            edited |= {f"{model}/{file}": content for file, content in files.items()}
+    for name in (*workspace.model_files, *workspace.project_files):
+        if name in edited:
+            output.write(output.folder / name, edited[name])
+        else:
+            _copy(
+                workspace.root / name, output.folder / name, output, renamed if name == "database.db" else {}
+            )
+    for old, new in _companion_names(workspace, written, left_out).items():
+        _copy(workspace.root / old, output.folder / new, output, {})
+
+    if dropped and edited:
+        notes.append(
+            f"{output.folder / 'sparse'}: {count(len(dropped), 'photo')} not written, so not in the model"
+        )
+    lists = [name for name in workspace.project_files if Path(name).suffix.lower() in _LISTS]
+    if lists and (renamed or dropped):
+        notes.append(f"{first_few(lists)}: copied unchanged, though photos were renamed or left out")
+    if workspace.unknown:
+        notes.append(f"{workspace.root}: not carried over: {first_few(workspace.unknown, 6)}")
+    return notes
+
+
+def _companion_names(
+    workspace: Workspace, written: Mapping[str, str], left_out: Sequence[str]
+) -> dict[str, str]:
+    """Masks follow their photos: `a.HEIC.png` becomes `a.jpg.png`, and goes if the photo went."""
+    by_folder = defaultdict(list)
+    for path in workspace.companions:
+        folder, _, name = path.partition("/")
+        by_folder[folder].append(name)
+    new_names = {}
+    for folder, names in by_folder.items():
+        owners = pair_names(names, [*written, *left_out])
+        for name in names:
+            owner = owners.get(name)
+            if owner is None:
+                new_names[f"{folder}/{name}"] = f"{folder}/{name}"
+            elif owner in written:
+                new_name = written[owner] + name[len(owner) :] if name.startswith(f"{owner}.") else name
+                new_names[f"{folder}/{name}"] = f"{folder}/{new_name}"
+    return new_names
+
+
+def _copy(source: Path, target: Path, output: Output, renamed_in_database: Mapping[str, str]) -> None:
+    if output.has(target):
+        return
+    with output.stage(target) as staged:
+        shutil.copyfile(source, staged)
+        if renamed_in_database:
+            try:
+                rename_images(staged, renamed_in_database)
+            except sqlite3.Error as error:
+                raise Chroma3dError(f"{source}: cannot rename the photos in a copy of it: {error}") from error

@@ -1,0 +1,92 @@
+"""Reading a sparse model, and writing it again for photos that were renamed or left out."""
+
+import re
+import tempfile
+from collections.abc import Mapping, Set
+from pathlib import Path
+from urllib.parse import unquote
+
+import pycolmap
+
+from ..collection.walking import portable_name
+from ..errors import InputError
+from .text import respell
+from .workspace import MODEL_FILES
+
+_NEEDED = ("cameras", "images", "points3D")
+
+
+def read_model(folder: Path) -> pycolmap.Reconstruction:
+    """Binary files win over text, as in COLMAP."""
+    missing = {
+        form: [f"{part}.{form}" for part in _NEEDED if not (folder / f"{part}.{form}").is_file()]
+        for form in ("bin", "txt")
+    }
+    if all(missing.values()):
+        raise InputError(f"{folder}: the COLMAP model lacks {' and '.join(min(missing.values(), key=len))}")
+    try:
+        return _read_text(folder) if missing["bin"] else pycolmap.Reconstruction(folder)
+    except (ValueError, IndexError, RuntimeError, MemoryError) as error:
+        cause = re.sub(r"^\[\S+\] ", "", " ".join(str(error).split()))  # without COLMAP's source line
+        raise InputError(f"{folder}: the COLMAP model is damaged ({cause})") from error
+
+
+def _read_text(folder: Path) -> pycolmap.Reconstruction:
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in folder.iterdir():
+            if path.name in MODEL_FILES and path.suffix == ".txt":
+                Path(scratch, path.name).write_bytes(respell(path).encode(errors="surrogateescape"))
+        model = pycolmap.Reconstruction(scratch)
+    for image in model.images.values():
+        image.name = unquote(image.name, errors="strict")
+    return model
+
+
+def edit_model(folder: Path, renamed: Mapping[str, str], dropped: Set[str]) -> dict[str, bytes]:
+    """New content for the model's files, by file name; empty if nothing changes. Keys are portable names."""
+    model = read_model(folder)
+    names = {image_id: portable_name(image.name) for image_id, image in model.images.items()}
+    if not any(name in renamed or name in dropped for name in names.values()):
+        return {}
+    for image_id, name in names.items():
+        if name in renamed:
+            model.images[image_id].name = renamed[name]
+    if gone := {image_id for image_id, name in names.items() if name in dropped}:
+        model = _without_images(model, gone)
+    files = [path.name for path in folder.iterdir() if path.name in MODEL_FILES]
+    with tempfile.TemporaryDirectory() as scratch:
+        if "images.bin" in files:
+            model.write_binary(scratch)
+        if "images.txt" in files:
+            model.write_text(scratch)
+        return {file: Path(scratch, file).read_bytes() for file in files if Path(scratch, file).exists()}
+
+
+def _without_images(model: pycolmap.Reconstruction, gone: Set[int]) -> pycolmap.Reconstruction:
+    """COLMAP removes whole frames only, which would take the rig's other photos along. So build anew."""
+    for image_id in gone:
+        image = model.images[image_id]
+        for index in image.get_observation_point2D_idxs():
+            if image.points2D[index].has_point3D():  # deleting one observation may delete its whole point
+                model.delete_observation(image_id, index)
+    kept = pycolmap.Reconstruction()
+    for camera in model.cameras.values():
+        kept.add_camera(camera)
+    for rig in model.rigs.values():
+        kept.add_rig(rig)
+    for frame_id, old in model.frames.items():
+        leaving = [data for data in old.image_ids if data.id in gone]
+        if len(leaving) < len(old.image_ids):
+            frame = pycolmap.Frame(frame_id=frame_id, rig_id=old.rig_id, rig_from_world=old.rig_from_world)
+            for data in old.data_ids:
+                if data not in leaving:
+                    frame.add_data_id(data)
+            kept.add_frame(frame)
+    for image_id, image in model.images.items():
+        if image_id not in gone:
+            image.reset_camera_ptr()
+            image.reset_frame_ptr()
+            kept.add_image(image)
+    for point_id, point in model.points3D.items():
+        kept.add_point3D_with_id(point_id, point)
+    return kept

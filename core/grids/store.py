@@ -1,0 +1,136 @@
+"""The grid store: `manifest.json` and `grids.safetensors` in one folder. docs/formats.md describes both."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import safetensors.numpy
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, PositiveInt, ValidationError
+
+from ..collection.walking import RECORDS_SUFFIX
+from ..colmap.workspace import RECORDS_FOLDER
+from ..errors import InputError
+
+MANIFEST, TENSORS = "manifest.json", "grids.safetensors"
+_FORMAT, _VERSION = "chroma3d-grids", 1
+
+
+def _any_text(value: object) -> str:
+    """File names need not be valid Unicode, which pydantic's own `str` demands."""
+    if not isinstance(value, str):
+        raise ValueError("should be text")
+    return value
+
+
+_FileName = Annotated[str, PlainValidator(_any_text)]
+
+
+class GridPhoto(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: _FileName
+    width: PositiveInt
+    height: PositiveInt
+    guessed: bool
+
+
+class Reference(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: _FileName  # one of the photos, or the bare name of an outside file
+    outside: bool
+    chosen: bool  # by chroma, as the user named none
+
+
+class _Manifest(BaseModel):
+    format: str = _FORMAT
+    version: Literal[1] = 1
+    vertices: Literal["image-corners"]
+    guide: Literal["bt601-luma"]
+    grids_sha256: str
+    reference: Reference
+    settings: dict[str, Any]
+    photos: list[GridPhoto] = Field(min_length=1)
+    icc_profile: str | None
+
+
+@dataclass(frozen=True)
+class GridStore:
+    grids: np.ndarray  # [N, 12, D, H, W] float32, photo to reference
+    photos: tuple[GridPhoto, ...]  # [N]
+    reference: Reference
+    icc_profile: bytes | None  # the reference's
+    settings: Mapping[str, Any]
+
+
+def encode_store(store: GridStore) -> dict[str, bytes]:
+    """Content by file name. The manifest comes last: written in this order, a store with one is whole."""
+    tensors = safetensors.numpy.save({"grids": np.ascontiguousarray(store.grids, np.float32)})
+    manifest = _Manifest(
+        vertices="image-corners",
+        guide="bt601-luma",
+        grids_sha256=hashlib.sha256(tensors).hexdigest(),
+        reference=store.reference,
+        settings=dict(store.settings),
+        photos=list(store.photos),
+        icc_profile=base64.b64encode(store.icc_profile).decode() if store.icc_profile else None,
+    )
+    return {TENSORS: tensors, MANIFEST: json.dumps(manifest.model_dump(), indent=1).encode() + b"\n"}
+
+
+def find_store(path: Path) -> Path:
+    """The store's folder, given that, one of its files, or the output that it belongs to."""
+    if path.name in (MANIFEST, TENSORS) and path.is_file():
+        return path.parent
+    for folder in (path, path / RECORDS_FOLDER, Path(f"{path}{RECORDS_SUFFIX}")):
+        if (folder / MANIFEST).is_file():
+            return folder
+    if not path.exists():
+        raise InputError(f"{path}: no such folder")
+    raise InputError(f"{path}: holds no grids; `chroma harmonize` saves them in OUT{RECORDS_SUFFIX}")
+
+
+def load_store(folder: Path) -> GridStore:
+    try:
+        manifest, icc_profile = _read_manifest(folder / MANIFEST)
+        grids = _read_grids(folder / TENSORS, manifest)
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from error
+    return GridStore(grids, tuple(manifest.photos), manifest.reference, icc_profile, manifest.settings)
+
+
+def _read_manifest(path: Path) -> tuple[_Manifest, bytes | None]:
+    try:
+        fields = json.loads(path.read_bytes())
+        if not isinstance(fields, dict) or fields.get("format") != _FORMAT:
+            raise InputError(f"{path}: not a manifest of chroma's grids")
+        if isinstance(version := fields.get("version"), int) and version > _VERSION:
+            raise InputError(
+                f"{path}: has version {version}, but this chroma3d reads up to {_VERSION}; upgrade it"
+            )
+        manifest = _Manifest.model_validate(fields)
+        return manifest, base64.b64decode(manifest.icc_profile or "", validate=True) or None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{path}: damaged ({'.'.join(map(str, first['loc']))}: {first['msg']})") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: damaged ({error})") from error
+
+
+def _read_grids(path: Path, manifest: _Manifest) -> np.ndarray:
+    content = path.read_bytes()
+    if hashlib.sha256(content).hexdigest() != manifest.grids_sha256:
+        raise InputError(f"{path}: damaged, or from another run than {MANIFEST}")
+    try:
+        grids = safetensors.numpy.load(content)["grids"]
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise InputError(f"{path}: holds no tensor called grids ({error})") from error
+    fits = grids.ndim == 5 and grids.shape[:2] == (len(manifest.photos), 12) and grids.size > 0
+    if not (fits and grids.dtype == np.float32 and np.isfinite(grids).all()):
+        raise InputError(f"{path}: should hold finite float32 grids, [{len(manifest.photos)}, 12, D, H, W]")
+    return grids

@@ -1,0 +1,1 @@
+"""Writing results so that nothing of the user's is ever lost."""

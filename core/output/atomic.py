@@ -1,0 +1,31 @@
+"""A file appears whole or not at all."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..errors import Chroma3dError
+
+STAGING_PREFIX = ".chroma-part-"
+
+
+@contextmanager
+def atomic_file(target: Path) -> Iterator[Path]:
+    """Yield a hidden path beside `target`, which becomes `target` if the block ends well."""
+    staged = target.with_name(STAGING_PREFIX + os.urandom(8).hex())
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield staged
+            staged.replace(target)
+        finally:
+            staged.unlink(missing_ok=True)
+    except OSError as error:
+        at_fault = error.filename if error.filename and STAGING_PREFIX not in str(error.filename) else target
+        raise Chroma3dError(f"{at_fault}: {error.strerror or error}") from error
+
+
+def write_atomically(target: Path, content: bytes) -> None:
+    with atomic_file(target) as staged:
+        staged.write_bytes(content)

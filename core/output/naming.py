@@ -1,0 +1,43 @@
+"""Where results go, and what they are called."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+
+from ..collection.walking import RECORDS_SUFFIX, portable_name
+from ..colmap.workspace import RECORDS_FOLDER
+from ..photos.formats import PhotoFormat
+
+
+def beside(folder: Path, ending: str) -> Path:
+    """`photos` and `-harmonized` give `photos-harmonized`, also where the folder is spelt `.`."""
+    named = folder if folder.name not in ("", "..") else Path(os.path.abspath(folder))  # noqa: PTH100
+    return named.parent / (named.name + ending)
+
+
+def records_folder(out: Path, is_workspace: bool) -> Path:
+    """Nothing but photos goes into an image folder, so its grids and other records go beside it."""
+    return out / RECORDS_FOLDER if is_workspace else beside(out, RECORDS_SUFFIX)
+
+
+def output_names(conversions: Mapping[str, PhotoFormat | None]) -> dict[str, str]:
+    """Each photo's new name, given the format that it is converted to, if any.
+
+    `a.HEIC` becomes `a.jpg`, or `a.HEIC.jpg` if that is taken, as it would be on a disk that ignores case.
+    """
+    taken = {_key(name) for name in conversions}
+    names = {}
+    for name, format in conversions.items():
+        path = PurePosixPath(name)
+        names[name] = name
+        if format and path.suffix.lower() not in format.suffixes:
+            new_name, longer = str(path.with_suffix(format.suffix)), name
+            while _key(new_name) in taken:
+                new_name = longer = longer + format.suffix
+            taken.add(_key(new_name))
+            names[name] = new_name
+    return names
+
+
+def _key(name: str) -> str:
+    return portable_name(name).casefold()

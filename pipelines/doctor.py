@@ -1,0 +1,54 @@
+"""`doctor`: what this installation runs on, and why."""
+
+import platform
+from dataclasses import dataclass
+from importlib.metadata import distributions
+
+from ..core.devices import why_no_cuda
+from ..core.resources import available_cores, available_memory
+from ..kernels.status import cpu_status, cuda_status
+from . import __version__
+
+_LIBRARIES = ("numpy", "opencv-python-headless", "pillow", "pycolmap", "torch")
+
+
+@dataclass(frozen=True)
+class Choice:
+    value: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    version: str
+    system: str
+    cores: int
+    memory_bytes: int
+    device: Choice  # cpu or cuda: the best that torch can use
+    cpu_kernels: Choice  # avx512, avx2 or portable
+    cuda_kernels: Choice  # usable, unusable or not built
+    libraries: dict[str, str]
+
+
+def diagnose() -> Diagnosis:
+    """Imports torch, which takes a few seconds."""
+    cpu, cuda = cpu_status(), cuda_status()
+    return Diagnosis(
+        version=__version__,
+        system=f"Python {platform.python_version()} on {platform.system()} {platform.machine()}",
+        cores=available_cores(),
+        memory_bytes=available_memory(),
+        device=_device(),
+        cpu_kernels=Choice(cpu.path, cpu.reason),
+        cuda_kernels=Choice(
+            "usable" if cuda.usable else "unusable" if cuda.built else "not built", cuda.reason
+        ),
+        libraries={name: found.version for name in _LIBRARIES for found in distributions(name=name)},
+    )
+
+
+def _device() -> Choice:
+    import torch
+
+    reason = why_no_cuda()
+    return Choice("cpu", reason) if reason else Choice("cuda", f"torch found {torch.cuda.get_device_name()}")

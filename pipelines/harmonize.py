@@ -1,0 +1,176 @@
+"""`chroma harmonize`: estimate a grid per photo on small copies, save the grids, apply them at full size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from pydantic import NonNegativeInt
+
+from ..core.collection.finding import Collection, Entry, Failure, find_photos
+from ..core.collection.thumbnails import read_thumbnails
+from ..core.devices import slicing_device
+from ..core.errors import InputError
+from ..core.grids.applying import correct_photo
+from ..core.grids.store import MANIFEST, GridPhoto, GridStore, Reference, encode_store, load_store
+from ..core.output.naming import beside
+from ..core.photos.reading import read_header
+from ..core.photos.thumbnail import read_thumbnail
+from . import __version__
+from .mirror import open_mirror
+from .settings import WriteSettings
+
+
+class HarmonizeSettings(WriteSettings):
+    method: Literal["auto", "match"] = "auto"
+    masks: Path | None = None
+    seed: NonNegativeInt = 0
+
+
+@dataclass(frozen=True)
+class HarmonizeResult:
+    out: Path
+    grids: Path  # the folder that `apply_grids` takes
+    reference: Path
+    method: str
+    written: dict[str, str]  # each photo's name, to its name in the output
+    guessed: tuple[str, ...]  # no match links these to the reference: they were corrected by statistics
+    failures: tuple[Failure, ...]  # these were not written
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Estimate:
+    store: GridStore
+    failures: Sequence[Failure]
+    notes: Sequence[str]
+
+
+def harmonize_photos(
+    photos: str | PathLike[str],
+    out: str | PathLike[str] | None = None,
+    *,
+    ref: str | PathLike[str] | None = None,
+    settings: HarmonizeSettings | None = None,
+) -> HarmonizeResult:
+    """Write a copy of a folder or COLMAP workspace in which every photo matches `ref`.
+
+    Without `ref` the best of the photos is chosen; without `out`, `photos` gives `photos-harmonized`.
+    Raises InputError for unusable input. A photo that fails is listed in the result; the rest are written.
+    """
+    settings = settings or HarmonizeSettings()
+    collection = find_photos(Path(photos), settings.exclude, settings.masks)
+    out = beside(collection.root, "-harmonized") if out is None else Path(out)
+    reference = None if ref is None else _locate(Path(ref), collection, settings.max_pixels)
+    device = slicing_device(settings.device)
+
+    command = f"harmonize {reference.name}" if reference else "harmonize"
+    inputs = [reference.path] if reference else []
+    with open_mirror(collection, out, settings, command=command, inputs=inputs) as mirror:
+        if mirror.has_record(MANIFEST):
+            estimate = _recall(load_store(mirror.records), collection, settings)
+        else:
+            estimate = _estimate(collection, reference, settings)
+            for name, content in encode_store(estimate.store).items():
+                mirror.write_record(name, content)
+        store = estimate.store
+        grid_of = {photo.name: grid for photo, grid in zip(store.photos, store.grids, strict=True)}
+        mirrored = mirror.write_photos(
+            lambda name, photo: correct_photo(photo, grid_of[name], store.icc_profile, device),
+            unchanged=[] if store.reference.outside else [store.reference.name],
+            failures=estimate.failures,
+        )
+    reference = reference or next(e for e in collection.photos if e.name == store.reference.name)
+    return HarmonizeResult(
+        out=out,
+        grids=mirrored.records,
+        reference=reference.path,
+        method=store.settings["method"],
+        written=mirrored.written,
+        guessed=tuple(p.name for p in store.photos if p.guessed and p.name in mirrored.written),
+        failures=mirrored.failures,
+        notes=(*estimate.notes, *mirrored.notes),
+    )
+
+
+def _locate(ref: Path, collection: Collection, max_pixels: int) -> Entry:
+    """The reference as one of the photos, by path or by name, or else as an entry of its own."""
+    if not ref.exists():
+        named = next((entry for entry in collection.photos if entry.name == ref.as_posix()), None)
+        if named is None:
+            raise InputError(f"{ref}: no such file (--ref)")
+        ref = named.path
+    read_header(ref, max_pixels)
+    return collection.find(ref) or Entry(ref.name, ref)
+
+
+def _estimate(collection: Collection, reference: Entry | None, settings: HarmonizeSettings) -> _Estimate:
+    from ..core.harmonize.match import match_grids, thumbnail_side
+
+    workers, side = settings.workers(), thumbnail_side(len(collection.photos))
+    outside = reference is not None and reference not in collection.photos
+    extra = [read_thumbnail(reference.path, side, None, settings.max_pixels)] if reference and outside else []
+    previews = read_thumbnails(collection.photos, side, workers, settings.max_pixels)
+    names, thumbnails = [entry.name for entry in previews.entries], [*previews.thumbnails, *extra]
+
+    tracks, notes = None, list[str]()
+    if workspace := collection.workspace:
+        if workspace.models:
+            from ..core.colmap.tracks import read_tracks
+
+            tracks, notes = read_tracks(workspace, names, previews.sizes)
+        if (workspace.root / "masks").is_dir() and not settings.masks:
+            notes.append(f"{workspace.root / 'masks'}: copied, but not used; pass it as --masks to use it")
+
+    if reference is None:
+        from ..core.reference.ranking import rank_references
+
+        ranking = rank_references(thumbnails, workers=workers)
+        index = ranking.best
+        notes += [ranking.note] if ranking.note else []
+    elif outside:
+        index = len(names)
+    elif reference in previews.entries:
+        index = previews.entries.index(reference)
+    else:
+        raise InputError(next(f.message for f in previews.failures if f.name == reference.name))
+
+    solution = match_grids(thumbnails, index, tracks=tracks, workers=workers, seed=settings.seed)
+    store = GridStore(
+        grids=solution.grids[: len(names)],
+        photos=tuple(
+            GridPhoto(name=name, width=width, height=height, guessed=bool(guessed))
+            for name, (width, height), guessed in zip(names, previews.sizes, solution.guessed, strict=False)
+        ),
+        reference=Reference(
+            name=reference.name if reference else names[index], outside=outside, chosen=not reference
+        ),
+        icc_profile=thumbnails[index].icc_profile,
+        settings={
+            "chroma3d": __version__,
+            "method": "match",
+            "seed": settings.seed,
+            "thumbnail_side": side,
+            "masks": settings.masks is not None,
+            "tracks": tracks is not None,
+        },
+    )
+    return _Estimate(store, previews.failures, notes)
+
+
+def _recall(store: GridStore, collection: Collection, settings: HarmonizeSettings) -> _Estimate:
+    """An earlier run's estimate of the same job. Photos that failed then are read again, for the cause."""
+    estimated = {photo.name for photo in store.photos}
+    failures = []
+    for entry in collection.photos:
+        if entry.name not in estimated:
+            try:
+                read_thumbnail(entry.path, store.settings["thumbnail_side"], entry.mask, settings.max_pixels)
+                message = (
+                    f"{entry.path}: could not be read by the earlier run; pass --overwrite to start again"
+                )
+            except InputError as error:
+                message = str(error)
+            failures.append(Failure(entry.name, message))
+    return _Estimate(store, failures, [])

@@ -1,0 +1,218 @@
+"""Writing a changed copy of a folder or workspace: what `harmonize`, `apply` and `simulate-isp` share."""
+
+import hashlib
+import json
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..core.collection.finding import Collection, Failure
+from ..core.collection.pairing import pair_names, same_shape
+from ..core.collection.walking import is_photo_name, list_files
+from ..core.colmap.mirror import mirror_workspace
+from ..core.errors import InputError
+from ..core.output.folder import Output, open_output
+from ..core.output.guard import check_apart
+from ..core.output.naming import output_names, records_folder
+from ..core.photos.formats import PhotoFormat
+from ..core.photos.photo import Header, Photo
+from ..core.photos.reading import read_header, read_photo
+from ..core.photos.writing import encode_photo
+from ..core.resources import MemoryBudget, working_memory
+from ..core.wording import first_few
+from . import __version__
+from .settings import WriteSettings
+
+Transform = Callable[[str, Photo], Photo]  # a photo's name and pixels to its new pixels
+Objection = Callable[[str, Header], str | None]  # a photo's name and header to why it cannot be done
+
+_WITHOUT_EFFECT_ON_RESULTS = {"threads", "device", "progress", "overwrite", "max_pixels", "exclude", "masks"}
+
+
+@dataclass(frozen=True)
+class Mirrored:
+    out: Path
+    records: Path  # OUT.chroma, or OUT/chroma for a workspace
+    written: dict[str, str]  # each photo's name, to its name in the output
+    failures: tuple[Failure, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A photo, or a workspace's smaller copy of one."""
+
+    photo: str  # the photo's name
+    folder: str  # "" for a plain folder, else images, images_4 and so on
+    name: str  # this file's, within that folder
+    path: Path
+
+
+@dataclass(frozen=True)
+class _Task:
+    source: _Source
+    header: Header
+    format: PhotoFormat
+    name: str  # in the output
+
+
+class Mirror:
+    """Made by `open_mirror`."""
+
+    def __init__(
+        self, collection: Collection, sources: Sequence[_Source], output: Output, settings: WriteSettings
+    ) -> None:
+        self._collection, self._sources, self._output, self._settings = collection, sources, output, settings
+        self.records = output.records
+
+    def has_record(self, name: str) -> bool:
+        """Whether an earlier run of this very job left that record."""
+        return self._output.has(self.records / name)
+
+    def write_record(self, name: str, content: bytes) -> None:
+        self._output.write(self.records / name, content)
+
+    def write_photos(
+        self,
+        transform: Transform,
+        *,
+        bytes_per_pixel: int = 0,
+        unchanged: Container[str] = (),
+        objection: Objection = lambda name, header: None,
+        failures: Sequence[Failure] = (),
+    ) -> Mirrored:
+        """Stream every photo through `transform`, then carry over the rest of a workspace.
+
+        `bytes_per_pixel` is the memory that `transform` needs besides its input and result. The photos in
+        `unchanged` are copied, or only converted. Those that already failed are left out.
+        """
+        failed = {failure.name: failure for failure in failures}
+        tasks = self._plan(objection, failed)
+        budget = MemoryBudget()
+
+        def write(task: _Task) -> Failure | None:
+            try:
+                with budget.reserve(working_memory(task.header, bytes_per_pixel)):
+                    self._write(task, None if task.source.photo in unchanged else transform)
+            except InputError as error:
+                return Failure(self._label(task.source), str(error))
+            return None
+
+        workers = self._settings.workers()
+        for is_photo, label in ((True, "Writing"), (False, "Writing smaller copies")):
+            batch = [task for task in tasks if self._is_photo(task.source) == is_photo]
+            if batch := [task for task in batch if task.source.photo not in failed]:
+                failed |= {failure.name: failure for failure in workers.map(write, batch, label) if failure}
+
+        written = {
+            t.source.photo: t.name for t in tasks if self._is_photo(t.source) and t.source.photo not in failed
+        }
+        notes = [*self._collection.notes]
+        if workspace := self._collection.workspace:
+            unwritten = [entry.name for entry in self._collection.photos if entry.name not in written]
+            left_out = [*self._collection.excluded, *unwritten]
+            notes += mirror_workspace(workspace, self._output, written, left_out)
+            notes += _scaled_copies(self._collection)[1]
+        return Mirrored(self._output.folder, self.records, written, tuple(failed.values()), tuple(notes))
+
+    def _plan(self, objection: Objection, failed: dict[str, Failure]) -> list[_Task]:
+        """Choose each file's format and name from its header. Adds to `failed`."""
+        asked = PhotoFormat(self._settings.format) if self._settings.format else None
+        headers: dict[_Source, Header] = {}
+        sizes: dict[str, tuple[int, int]] = {}
+        for source in self._sources:
+            if source.photo in failed:
+                continue
+            try:
+                header = read_header(source.path, self._settings.max_pixels)
+                size = header.width, header.height
+                if not same_shape(size, sizes.setdefault(source.photo, size)):
+                    raise InputError(f"{source.path}: has another shape than images/{source.photo}")
+                if reason := objection(source.photo, header):
+                    raise InputError(f"{source.path}: {reason}")
+                headers[source] = header
+            except InputError as error:
+                failed[self._label(source)] = Failure(self._label(source), str(error))
+
+        formats = {source: asked or header.output_format for source, header in headers.items()}
+        converted = {
+            source: formats[source] for source, h in headers.items() if asked or formats[source] != h.format
+        }
+        names = {
+            folder: output_names({s.name: converted.get(s) for s in self._sources if s.folder == folder})
+            for folder in {source.folder for source in self._sources}
+        }
+        return [_Task(s, header, formats[s], names[s.folder][s.name]) for s, header in headers.items()]
+
+    def _write(self, task: _Task, transform: Transform | None) -> None:
+        source, target = task.source, self._output.folder / task.source.folder / task.name
+        if self._output.has(target):
+            return
+        photo = read_photo(source.path, self._settings.max_pixels)  # even to copy: damage must be reported
+        if transform is None and task.format == photo.format:
+            self._output.write(target, source.path.read_bytes())
+            return
+        if transform:
+            photo = transform(source.photo, photo)
+        try:
+            content = encode_photo(photo, task.format, quality=self._settings.quality)
+        except InputError as error:
+            raise InputError(f"{source.path}: {error}") from error
+        self._output.write(target, content)
+
+    @staticmethod
+    def _is_photo(source: _Source) -> bool:
+        return source.folder in ("", "images")
+
+    def _label(self, source: _Source) -> str:
+        return source.name if self._is_photo(source) else f"{source.folder}/{source.name}"
+
+
+@contextmanager
+def open_mirror(
+    collection: Collection, out: Path, settings: WriteSettings, *, command: str, inputs: Sequence[Path] = ()
+) -> Iterator[Mirror]:
+    """Claim `out` for a job, or refuse to. `inputs` are the files that it reads besides the collection's."""
+    workspace = collection.workspace
+    records = records_folder(out, workspace is not None)
+    sources = [_Source(e.name, "images" if workspace else "", e.name, e.path) for e in collection.photos]
+    sources += _scaled_copies(collection)[0]
+    files = [source.path for source in sources] + [entry.mask for entry in collection.photos if entry.mask]
+    if workspace:
+        carried = (*workspace.model_files, *workspace.companions, *workspace.project_files)
+        files += [workspace.root / name for name in carried]
+
+    own_records = [path for path in inputs if records.exists() and path.parent.samefile(records)]
+    for place in (out, records):
+        check_apart(place, [collection.root], files + [path for path in inputs if path not in own_records])
+    job = _fingerprint(command, settings, [source.name for source in sources], [*files, *inputs])
+    with open_output(out, records, job, overwrite=settings.overwrite, keep=own_records) as output:
+        yield Mirror(collection, sources, output, settings)
+
+
+def _scaled_copies(collection: Collection) -> tuple[list[_Source], list[str]]:
+    """The files of `images_2/` and its like, and notes on those that are copies of no photo."""
+    names = [entry.name for entry in collection.photos]
+    wanted, sources, notes = set(names), [], []
+    for folder in collection.workspace.scaled if collection.workspace else ():
+        copies = [name for name in list_files(collection.root / folder) if is_photo_name(name)]
+        pairs = pair_names(copies, [*names, *collection.excluded])
+        paired = [name for name in copies if pairs.get(name) in wanted]
+        sources += [_Source(pairs[name], folder, name, collection.root / folder / name) for name in paired]
+        if strays := [name for name in copies if name not in pairs]:
+            notes.append(
+                f"{collection.root / folder}: left out, as images/ has no such photo: {first_few(strays)}"
+            )
+    return sources, notes
+
+
+def _fingerprint(command: str, settings: WriteSettings, names: Sequence[str], files: Sequence[Path]) -> str:
+    """Changes with whatever changes the results, but not with the folder that the command is run from."""
+    states = []
+    for path in files:
+        with suppress(OSError):
+            status = path.stat()
+            states.append((path.name, status.st_size, status.st_mtime_ns))
+    options = settings.model_dump(mode="json", exclude=_WITHOUT_EFFECT_ON_RESULTS)
+    return hashlib.sha256(json.dumps([command, __version__, options, names, states]).encode()).hexdigest()
