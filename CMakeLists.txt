@@ -11,9 +11,18 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 include(kernels/native/cpu.cmake)
+include(kernels/native/cuda.cmake)
 
 nanobind_add_module(_cpu kernels/native/cpu_module.cpp)
 add_cpu_kernels(_cpu
-  SOURCES kernels/native/cpu_path.cpp kernels/slicing/cpu/strips.cpp
+  SOURCES kernels/native/cpu_path.cpp kernels/slicing/cpu/strips.cpp kernels/slicing/cuda/on_host.cpp
   PER_PATH kernels/slicing/cpu/rows.cpp)
+target_include_directories(_cpu PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 install(TARGETS _cpu LIBRARY DESTINATION chroma3d/kernels)
+
+if(cuda_built)
+  nanobind_add_module(_cuda kernels/native/cuda_module.cpp)
+  add_library(_cuda_kernels STATIC kernels/slicing/cuda/kernels.cu)
+  target_link_libraries(_cuda PRIVATE _cuda_kernels)
+  install(TARGETS _cuda LIBRARY DESTINATION chroma3d/kernels)
+endif()

@@ -1,6 +1,11 @@
 """The compiled CPU kernels. Arrays are passed by address: call these through the wrappers beside each kernel."""
 
 from collections.abc import Sequence
+from types import ModuleType
+
+CUDA_BUILT: bool
+CUDA_BUILD_NOTE: str  # what compiled the CUDA kernels, or why nothing did
+cuda_on_host: ModuleType
 
 def supported_paths() -> list[str]: ...
 def slice_forward(

@@ -3,6 +3,8 @@
 
 #include "../slicing/bindings.h"
 #include "../slicing/cpu/strips.h"
+#include "../slicing/cuda/kernels.h"
+#include "cuda_build.h"
 
 using namespace chroma3d;
 
@@ -16,4 +18,9 @@ NB_MODULE(_cpu, module) {
         +[](const slicing::Backward& problem, std::string path, int threads) {
             slicing::cpu_backward(problem, cpu_path_named(path), threads);
         });
+
+    module.attr("CUDA_BUILT") = cuda_built;
+    module.attr("CUDA_BUILD_NOTE") = cuda_build_note;
+    auto cuda_on_host = module.def_submodule("cuda_on_host");
+    slicing::bind(cuda_on_host, slicing::cuda::forward_on_host, slicing::cuda::backward_on_host);
 }
