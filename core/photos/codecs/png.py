@@ -1,0 +1,108 @@
+"""PNG. libpng codes the pixels (Pillow would cut 16-bit colour to 8); the metadata chunks are ours."""
+
+import io
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import BinaryIO
+
+import imagecodecs
+
+from .. import xmp
+from ..formats import PhotoFormat
+from ..photo import Header, Metadata, Photo
+from ..samples import photo_from_samples, samples_of
+from . import Unsupported
+
+_SIGNATURE_SIZE = 8
+_AFTER_HEADER = 33
+_ALPHA_BIT = 4
+_XMP_KEYWORD = b"XML:com.adobe.xmp"
+_MAX_INFLATED = 64 << 20
+
+
+def read_header(file: BinaryIO) -> Header:
+    width, height, _, colour_type = struct.unpack_from(">IIBB", file.read(_AFTER_HEADER), 16)
+    has_alpha = bool(colour_type & _ALPHA_BIT)
+    for kind, _ in _chunks(file):
+        if kind == b"IDAT":
+            break
+        if kind == b"acTL" and int.from_bytes(file.read(4)) > 1:
+            raise Unsupported("an animated PNG, not a photo")
+        has_alpha |= kind == b"tRNS"
+    return Header(width, height, PhotoFormat.PNG, has_alpha)
+
+
+def decode(data: bytes) -> Photo:
+    metadata = _read_metadata(io.BytesIO(data))
+    return photo_from_samples(imagecodecs.png_decode(data), PhotoFormat.PNG, metadata)
+
+
+def encode(photo: Photo, quality: int) -> bytes:
+    """Photos hold few repeats for deflate to find, so its quickest search costs little in size."""
+    plain = memoryview(
+        imagecodecs.png_encode(
+            samples_of(photo), level=1, strategy=zlib.Z_RLE, filter=imagecodecs.PNG.FILTER.PAETH
+        )
+    )
+    chunks = []
+    if photo.metadata.icc_profile:
+        chunks.append(_chunk(b"iCCP", b"ICC profile\0\0" + zlib.compress(photo.metadata.icc_profile)))
+    if photo.metadata.exif:
+        chunks.append(_chunk(b"eXIf", photo.metadata.exif))
+    if packet := xmp.as_one_packet(photo.metadata):
+        chunks.append(_chunk(b"iTXt", _XMP_KEYWORD + bytes(5) + packet))
+    return b"".join([plain[:_AFTER_HEADER], *chunks, plain[_AFTER_HEADER:]])
+
+
+def _chunk(kind: bytes, content: bytes) -> bytes:
+    return struct.pack(">I4s", len(content), kind) + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
+def _chunks(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
+    """Yield each chunk's kind and size, with `file` at its content."""
+    start = file.seek(_SIGNATURE_SIZE)
+    while len(head := file.read(8)) == 8 and head[4:] != b"IEND":
+        size, kind = struct.unpack(">I4s", head)
+        yield kind, size
+        start = file.seek(start + size + 12)
+    if file.seek(0, io.SEEK_END) < start:
+        raise EOFError("the file is truncated")
+
+
+def _read_metadata(file: BinaryIO) -> Metadata:
+    """It may follow the pixels. Older ImageMagick and exiv2 store it as hexadecimal "raw profiles"."""
+    found: dict[bytes, bytes] = {}
+    for kind, size in _chunks(file):
+        if kind == b"eXIf":
+            found[b"exif"] = file.read(size)
+        elif kind in (b"iCCP", b"tEXt", b"zTXt", b"iTXt"):
+            keyword, _, body = file.read(size).partition(b"\0")
+            with suppress(zlib.error, ValueError, IndexError):  # a broken note does not cost the photo
+                if kind == b"iCCP":
+                    found[b"icc"] = _inflate(body[1:])
+                elif keyword == _XMP_KEYWORD:
+                    found[b"xmp"] = _text(kind, body)
+                elif keyword.startswith(b"Raw profile type "):
+                    digits = _text(kind, body).split(b"\n", 3)[3]
+                    found.setdefault(keyword.split()[-1].lower(), bytes.fromhex(digits.decode()))
+    exif = found.get(b"exif") or found.get(b"app1", b"")
+    return Metadata(
+        exif=exif.removeprefix(b"Exif\0\0") or None, xmp=found.get(b"xmp"), icc_profile=found.get(b"icc")
+    )
+
+
+def _text(kind: bytes, body: bytes) -> bytes:
+    if kind == b"iTXt":
+        _language, _translated_keyword, text = body[2:].split(b"\0", 2)
+        return _inflate(text) if body[0] else text
+    return _inflate(body[1:]) if kind == b"zTXt" else body
+
+
+def _inflate(compressed: bytes) -> bytes:
+    inflater = zlib.decompressobj()
+    content = inflater.decompress(compressed, _MAX_INFLATED)
+    if not inflater.eof:
+        raise ValueError("incomplete or absurdly long")
+    return content
