@@ -1,4 +1,4 @@
-"""The compiled CPU kernels. Arrays are passed by address: call these through the wrappers beside each kernel."""
+"""The compiled CPU kernels. Arrays are passed by address: call their Python wrappers instead."""
 
 from collections.abc import Sequence
 from types import ModuleType

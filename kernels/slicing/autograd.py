@@ -66,8 +66,7 @@ def slice_grid(
     images = images.float() if images.is_floating_point() else images
     backend = _backend_for(images.device)
     if backend is None:
-        with torch.autocast(images.device.type, enabled=False):
-            return slice_grid_twin(grids, images, out_dtype=out_dtype)
+        return slice_grid_twin(grids, images, out_dtype=out_dtype)
     return slice_with(backend, grids, images, out_dtype=out_dtype)
 
 

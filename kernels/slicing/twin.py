@@ -24,7 +24,7 @@ def slice_grid_twin(
     def centres(count: int) -> Tensor:
         return (torch.arange(count, dtype=grids.dtype, device=grids.device) + 0.5) / count
 
-    guide = colours @ colours.new_tensor(GUIDE_WEIGHTS)  # [N, h, w]
+    guide = (colours * colours.new_tensor(GUIDE_WEIGHTS)).sum(-1)  # no matmul, which autocast would round
     xyz = torch.stack(
         torch.broadcast_tensors(centres(sizes.width), centres(sizes.height)[:, None], guide), -1
     )

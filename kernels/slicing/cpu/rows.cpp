@@ -5,22 +5,12 @@
 #include "rows.h"
 
 #include "../../native/simd.h"
+#include "x86.h"
 
 namespace chroma3d::slicing::CPU_PATH {
 namespace {
 
 using namespace simd;
-
-constexpr int chunk_size = 256;  // pixels
-
-// Up to chunk_size pixels of one row, each placed in the row's table.
-struct Chunk {
-    int count;
-    const float* x_fractions;
-    alignas(64) float rgb[3 * chunk_size + 4];
-    alignas(64) int32_t entries[chunk_size];  // the entry just below the pixel's guide
-    alignas(64) float z_fractions[chunk_size];
-};
 
 template <class Pixel>
 void widen(const Pixel* __restrict from, int count, float* __restrict to) {
@@ -29,7 +19,11 @@ void widen(const Pixel* __restrict from, int count, float* __restrict to) {
 
 template <class Pixel>
 void narrow(const float* __restrict from, int count, Pixel* __restrict to) {
-    for (int i = 0; i < count; ++i) to[i] = from_unit<Pixel>(from[i]);
+    int i = 0;
+#ifdef __AVX2__
+    if constexpr (std::is_integral_v<Pixel>) i = narrow_with_avx2(from, count, to);
+#endif
+    for (; i < count; ++i) to[i] = from_unit<Pixel>(from[i]);
 }
 
 void locate(Chunk& __restrict chunk, const int32_t* __restrict x_entries, int levels) {
@@ -78,7 +72,11 @@ KERNEL_INLINE Oct transform(const float* entry, int64_t plane, Oct red, Oct gree
 // Each pixel is stored as four floats, and the next pixel overwrites the fourth.
 void blend_affine(const Chunk& chunk, const float* table, int64_t plane, float* __restrict results) {
     const int count = chunk.count;
-    for (int64_t i = 0; i < count; ++i) {
+    int64_t i = 0;
+#ifdef __AVX512F__
+    i = blend_with_avx512(chunk, table, plane, results);
+#endif
+    for (; i < count; ++i) {
         const float* entry = table + affine_entry * int64_t(chunk.entries[i]);
         const Oct red = oct(chunk.rgb[3 * i]), green = oct(chunk.rgb[3 * i + 1]), blue = oct(chunk.rgb[3 * i + 2]);
         const Oct below = transform(entry, plane, red, green, blue);

@@ -32,6 +32,17 @@ struct Workspace {
     float *top_grad, *bottom_grad;  // added to
 };
 
+constexpr int chunk_size = 256;  // pixels
+
+// Up to chunk_size pixels of one row, each placed in the row's table.
+struct Chunk {
+    int count;
+    const float* x_fractions;
+    alignas(64) float rgb[3 * chunk_size];
+    alignas(64) int32_t entries[chunk_size];  // the entry just below the pixel's guide
+    alignas(64) float z_fractions[chunk_size];
+};
+
 struct RowKernels {
     void (*forward)(const Forward&, const Strip&, const Workspace&);
     void (*backward)(const Backward&, const Strip&, const Workspace&);
