@@ -7,6 +7,9 @@ libraries that rewrite them change their types and break maker notes. Here value
 import struct
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Literal
+
+ByteOrder = Literal["<", ">"]
 
 ORIENTATION = 274
 _EXIF, _GPS, _INTEROPERABILITY, _MAKER_NOTE = 34665, 34853, 40965, 37500
@@ -30,7 +33,7 @@ Directory = dict[int, "Field | Directory"]
 
 @dataclass(frozen=True)
 class Tree:
-    byte_order: str  # "<" or ">"
+    byte_order: ByteOrder
     root: Directory
 
     def integers(self, type: int, *values: int) -> Field:
@@ -59,7 +62,7 @@ def parse(data: bytes | None) -> Tree:
     """
     if not data or data[:2] not in (b"II", b"MM"):
         return Tree("<", {})
-    order = "<" if data[:2] == b"II" else ">"
+    order: ByteOrder = "<" if data[:2] == b"II" else ">"
     big = b"+" in data[2:4]
     count_code, word_code = ("Q", "Q") if big else ("H", "I")
     word = struct.calcsize("=" + word_code)

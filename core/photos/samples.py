@@ -51,7 +51,7 @@ def to_8_bits(samples: np.ndarray) -> np.ndarray:
 
 
 def cmyk_to_srgb(inks: np.ndarray, icc_profile: bytes | None) -> np.ndarray:
-    """[h, w, 4] amounts of ink to [h, w, 3] of the same dtype, through the press's profile if there is one."""
+    """[h, w, 4] amounts of ink to [h, w, 3] of the same dtype, through the press's profile if any."""
     if icc_profile is None or colour_space(icc_profile) != "CMYK":
         full = np.iinfo(inks.dtype).max
         paper = (full - inks[..., :3]).astype(np.uint32) * (full - inks[..., 3:])
@@ -65,7 +65,7 @@ def cmyk_to_srgb(inks: np.ndarray, icc_profile: bytes | None) -> np.ndarray:
 
 
 def colour_space(icc_profile: bytes) -> str:
-    """ "RGB", "GRAY", "CMYK"...: the kind of samples that a profile describes."""
+    """The kind of samples that a profile describes: RGB, GRAY, CMYK..."""
     return icc_profile[16:20].decode("latin-1").strip()
 
 

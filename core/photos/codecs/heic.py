@@ -1,9 +1,11 @@
 """HEIC, through libheif, which turns the pixels upright as the container says."""
 
 import io
+import struct
 from dataclasses import replace
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import imagecodecs
 import numpy as np
 import pillow_heif
 
@@ -12,7 +14,11 @@ from ..photo import Header, Metadata, Photo
 from ..samples import photo_from_samples, rescale
 from . import Unsupported
 
+# Code points of ITU-T H.273
 _PQ_TRANSFER = 16
+_WIDE_PRIMARIES = (9, 12)  # BT.2020 and Display P3
+
+_ICC_DATE = slice(24, 36)
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -28,7 +34,7 @@ def decode(data: bytes) -> Photo:
     metadata = Metadata(
         exif=(info.get("exif") or b"").removeprefix(b"Exif\0\0") or None,
         xmp=info.get("xmp"),
-        icc_profile=info.get("icc_profile"),
+        icc_profile=info.get("icc_profile") or _wide_gamut_profile(info.get("nclx_profile", {})),
     )
     samples = np.asarray(image)[:, : image.size[0]]  # rows may be padded
     bits = info["bit_depth"]
@@ -47,3 +53,22 @@ def _open(file: BinaryIO) -> pillow_heif.HeifImage:
     if image.info.get("nclx_profile", {}).get("transfer_characteristics") == _PQ_TRANSFER:
         raise Unsupported("an HDR (PQ) HEIC; export it with standard dynamic range first")
     return image
+
+
+def _wide_gamut_profile(nclx: dict[str, Any]) -> bytes | None:
+    """HEIC may name its primaries instead of holding a profile. Other formats need the profile."""
+    if nclx.get("color_primaries") not in _WIDE_PRIMARIES:
+        return None
+    red, green, blue, white = (
+        [nclx[f"color_primary_{colour}_x"], nclx[f"color_primary_{colour}_y"], 1.0]
+        for colour in ("red", "green", "blue", "white")
+    )
+    coded = np.linspace(0, 1, 1024, dtype=np.float32)
+    srgb_curve = np.where(coded <= 0.04045, coded / 12.92, ((coded + 0.055) / 1.055) ** 2.4)
+    profile = bytearray(
+        imagecodecs.cms_profile(
+            "rgb", whitepoint=white, primaries=red + green + blue, transferfunction=srgb_curve
+        )
+    )
+    profile[_ICC_DATE] = struct.pack(">6H", 2020, 1, 1, 0, 0, 0)  # so that every run writes the same bytes
+    return bytes(profile)

@@ -32,7 +32,7 @@ _STALE_SEGMENTS = ("APP0", "APP2", "APP11", "APP14")
 _SUBSAMPLINGS = {(1, 1): "444", (2, 1): "422", (1, 2): "440"}
 _LOST_DATA = re.compile("premature end|bad Huffman code|bad arithmetic code|instead of RST", re.IGNORECASE)
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0x(d[0-79])")
-_MAX_STRAY_BYTES = 32
+_MAX_STRAY_BYTES = 256
 
 
 class _Markers(JpegImageFile):
@@ -77,13 +77,13 @@ def encode(photo: Photo, quality: int) -> bytes:
 
 def _decode_samples(data: bytes, markers: _Markers, reduction: int) -> np.ndarray:
     """libjpeg fills lost data with grey and only warns. Of its bindings, simplejpeg tells us."""
-    if not data.endswith(_END_OF_IMAGE) and not markers.info.get("progressive"):
-        data += _END_OF_IMAGE  # some cameras leave it out; missing pixels are still noticed
+    # Some cameras leave out the end marker. With it added, missing pixels are still noticed.
+    closed = data if data.endswith(_END_OF_IMAGE) or "progressive" in markers.info else data + _END_OF_IMAGE
     width, height = (-(-side // reduction) for side in markers.size)
     colorspace = "GRAY" if markers.mode == "L" else markers.mode
     scaling = {"min_width": width, "min_height": height} if reduction > 1 else {}
     try:
-        samples = simplejpeg.decode_jpeg(data, colorspace, strict=True, **scaling)
+        samples = simplejpeg.decode_jpeg(closed, colorspace, strict=True, **scaling)
     except ValueError as complaint:
         if _means_damage(str(complaint), data):
             raise

@@ -1,4 +1,4 @@
-"""PNG. libpng codes the pixels (Pillow would cut 16-bit colour to 8); the metadata chunks are ours."""
+"""PNG. libpng decodes the pixels (Pillow would cut 16-bit colour to 8), but gives no metadata."""
 
 import io
 import struct
@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 import imagecodecs
+import numpy as np
 
 from .. import xmp
 from ..formats import PhotoFormat
@@ -15,15 +16,17 @@ from ..photo import Header, Metadata, Photo
 from ..samples import photo_from_samples, samples_of
 from . import Unsupported
 
-_SIGNATURE_SIZE = 8
-_AFTER_HEADER = 33
+_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by number of channels
 _ALPHA_BIT = 4
+_UP_FILTER = 2
+_CHUNK_SIZE = 1 << 20
 _XMP_KEYWORD = b"XML:com.adobe.xmp"
 _MAX_INFLATED = 64 << 20
 
 
 def read_header(file: BinaryIO) -> Header:
-    width, height, _, colour_type = struct.unpack_from(">IIBB", file.read(_AFTER_HEADER), 16)
+    width, height, _, colour_type = struct.unpack(">16xIIBB", file.read(26))
     has_alpha = bool(colour_type & _ALPHA_BIT)
     for kind, _ in _chunks(file):
         if kind == b"IDAT":
@@ -40,20 +43,25 @@ def decode(data: bytes) -> Photo:
 
 
 def encode(photo: Photo, quality: int) -> bytes:
-    """Photos hold few repeats for deflate to find, so its quickest search costs little in size."""
-    plain = memoryview(
-        imagecodecs.png_encode(
-            samples_of(photo), level=1, strategy=zlib.Z_RLE, filter=imagecodecs.PNG.FILTER.PAETH
-        )
-    )
-    chunks = []
+    """Differences between rows through libdeflate: twice as fast as libpng's quickest, and about as small."""
+    samples = samples_of(photo)
+    height, width, channels = samples.shape
+    rows = samples.astype(samples.dtype.newbyteorder(">"), copy=False).reshape(height, -1).view(np.uint8)
+    filtered = np.empty((height, 1 + rows.shape[1]), np.uint8)
+    filtered[:, 0], filtered[0, 1:] = _UP_FILTER, rows[0]
+    np.subtract(rows[1:], rows[:-1], out=filtered[1:, 1:])
+    pixels = bytes(imagecodecs.deflate_encode(filtered.tobytes(), level=1))
+
+    header = struct.pack(">IIBB3x", width, height, 8 * samples.itemsize, _COLOUR_TYPES[channels])
+    chunks = [_SIGNATURE, _chunk(b"IHDR", header)]
     if photo.metadata.icc_profile:
         chunks.append(_chunk(b"iCCP", b"ICC profile\0\0" + zlib.compress(photo.metadata.icc_profile)))
     if photo.metadata.exif:
         chunks.append(_chunk(b"eXIf", photo.metadata.exif))
     if packet := xmp.as_one_packet(photo.metadata):
         chunks.append(_chunk(b"iTXt", _XMP_KEYWORD + bytes(5) + packet))
-    return b"".join([plain[:_AFTER_HEADER], *chunks, plain[_AFTER_HEADER:]])
+    chunks += [_chunk(b"IDAT", pixels[at : at + _CHUNK_SIZE]) for at in range(0, len(pixels), _CHUNK_SIZE)]
+    return b"".join([*chunks, _chunk(b"IEND", b"")])
 
 
 def _chunk(kind: bytes, content: bytes) -> bytes:
@@ -62,7 +70,7 @@ def _chunk(kind: bytes, content: bytes) -> bytes:
 
 def _chunks(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
     """Yield each chunk's kind and size, with `file` at its content."""
-    start = file.seek(_SIGNATURE_SIZE)
+    start = file.seek(len(_SIGNATURE))
     while len(head := file.read(8)) == 8 and head[4:] != b"IEND":
         size, kind = struct.unpack(">I4s", head)
         yield kind, size

@@ -20,7 +20,7 @@ _TAG = tifffile.TIFF.TAGS  # name to number
 _XMP, _ICC = 700, 34675
 _STRIP_BYTES = 1 << 18
 _MAX_FILE_SIZE = 1 << 32
-_COLOUR_CHANNELS = {
+_COLOUR_CHANNELS: dict[int, int] = {
     PHOTOMETRIC.MINISWHITE: 1,
     PHOTOMETRIC.MINISBLACK: 1,
     PHOTOMETRIC.PALETTE: 1,
@@ -121,7 +121,7 @@ def encode(photo: Photo, quality: int) -> bytes:
     return b"".join([head(offsets), *strips])
 
 
-def _compress(strip: np.ndarray, byte_order: str) -> bytes | bytearray:
+def _compress(strip: np.ndarray, byte_order: exif.ByteOrder) -> bytes | bytearray:
     differences = strip.copy()
     differences[:, 1:] -= strip[:, :-1]
     stored = differences.astype(strip.dtype.newbyteorder(byte_order), copy=False)

@@ -1,4 +1,4 @@
-"""WebP. Pillow reads the container and encodes; imagecodecs decodes, straight to numpy."""
+"""WebP. imagecodecs decodes and Pillow encodes; its reader has a pixel limit that one call cannot lift."""
 
 import io
 import struct
@@ -7,7 +7,6 @@ from typing import BinaryIO
 
 import imagecodecs
 from PIL import Image
-from PIL.WebPImagePlugin import WebPImageFile
 
 from .. import xmp
 from ..formats import PhotoFormat
@@ -15,22 +14,33 @@ from ..photo import Header, Metadata, Photo
 from ..samples import photo_from_samples, samples_of, to_8_bits
 from . import Unsupported
 
-_MAX_SIDE = 16383
+_MAX_SIDE = (1 << 14) - 1
+_ANIMATION_FLAG, _ALPHA_FLAG = 0x02, 0x10
 
 
 def read_header(file: BinaryIO) -> Header:
-    container = WebPImageFile(file)
-    if container.is_animated:
-        raise Unsupported("an animated WebP, not a photo")
-    return Header(*container.size, PhotoFormat.WEBP, container.mode == "RGBA")
+    """The first chunk is the extended header, or else the lossless or lossy image itself."""
+    kind, content = struct.unpack("12x4s4x10s", file.read(30))
+    if kind == b"VP8X":
+        if content[0] & _ANIMATION_FLAG:
+            raise Unsupported("an animated WebP, not a photo")
+        width, height = (1 + int.from_bytes(side, "little") for side in (content[4:7], content[7:]))
+        has_alpha = content[0] & _ALPHA_FLAG
+    elif kind == b"VP8L":
+        bits = int.from_bytes(content[1:5], "little")
+        width, height, has_alpha = 1 + (bits & _MAX_SIDE), 1 + (bits >> 14 & _MAX_SIDE), bits >> 28 & 1
+    else:
+        width, height = (side & _MAX_SIDE for side in struct.unpack("<6xHH", content))
+        has_alpha = 0
+    return Header(width, height, PhotoFormat.WEBP, bool(has_alpha))
 
 
 def decode(data: bytes) -> Photo:
-    info = WebPImageFile(io.BytesIO(data)).info
-    exif = info.get("exif", b"").removeprefix(b"Exif\0\0") or None
-    metadata = Metadata(exif=exif, xmp=info.get("xmp"), icc_profile=info.get("icc_profile"))
+    chunks = _chunks(data)
+    exif, packet, profile = (data[chunks.get(kind, slice(0))] for kind in (b"EXIF", b"XMP ", b"ICCP"))
+    metadata = Metadata(exif.removeprefix(b"Exif\0\0") or None, packet or None, icc_profile=profile or None)
     photo = photo_from_samples(imagecodecs.webp_decode(data), PhotoFormat.WEBP, metadata)
-    lossless = _is_lossless(data)
+    lossless = b"VP8L" in chunks
     return replace(photo, lossless_webp=lossless, chroma_subsampling="444" if lossless else "420")
 
 
@@ -53,11 +63,14 @@ def encode(photo: Photo, quality: int) -> bytes:
     return file.getvalue()
 
 
-def _is_lossless(data: bytes) -> bool:
-    start = 12
-    while start + 8 <= len(data):
+def _chunks(data: bytes) -> dict[bytes, slice]:
+    """Where the content of each kind of chunk lies."""
+    start, end = 12, 8 + int.from_bytes(data[4:8], "little")
+    if end > len(data) + 1:  # some writers leave out the last byte of padding
+        raise EOFError("the file is truncated")
+    chunks = {}
+    while start + 8 < end:
         kind, size = struct.unpack_from("<4sI", data, start)
-        if kind == b"VP8L":
-            return True
+        chunks[kind] = slice(start + 8, start + 8 + size)
         start += 8 + size + size % 2
-    return False
+    return chunks
