@@ -25,7 +25,7 @@ class Header:
 
 @dataclass(frozen=True)
 class Metadata:
-    """What travels with the pixels, as bytes that are never interpreted and written again."""
+    """What travels with the pixels, as the bytes that were read."""
 
     exif: bytes | None = None  # from its byte-order mark on, without JPEG's "Exif" prefix
     xmp: bytes | None = None

@@ -28,6 +28,7 @@ def read_header(file: BinaryIO) -> Header:
 
 def decode(data: bytes) -> Photo:
     """The primary image. Its orientation tags are reset, or viewers would turn it a second time."""
+    _check_complete(data)
     image = _open(io.BytesIO(data))
     info = dict(image.info)
     pillow_heif.set_orientation(info)
@@ -53,6 +54,19 @@ def _open(file: BinaryIO) -> pillow_heif.HeifImage:
     if image.info.get("nclx_profile", {}).get("transfer_characteristics") == _PQ_TRANSFER:
         raise Unsupported("an HDR (PQ) HEIC; export it with standard dynamic range first")
     return image
+
+
+def _check_complete(data: bytes) -> None:
+    """Phones store tiles, and libheif silently paints the missing ones green."""
+    start = 0
+    while start + 16 <= len(data):
+        size, kind, long_size = struct.unpack_from(">I4sQ", data, start)
+        size = long_size if size == 1 else size
+        if size < 8:  # the last box may leave its size open
+            return
+        start += size
+        if kind == b"mdat" and start > len(data):
+            raise EOFError("the file is truncated")
 
 
 def _wide_gamut_profile(nclx: dict[str, Any]) -> bytes | None:

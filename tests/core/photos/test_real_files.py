@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 import pillow_heif
 import pytest
+from chroma3d.core.errors import InputError
 from chroma3d.core.photos.formats import PhotoFormat
 from chroma3d.core.photos.reading import read_header, read_photo
 from chroma3d.core.photos.writing import encode_photo
@@ -43,6 +44,13 @@ def test_awkward_files_are_read_by_value_and_written_back(real_data, tmp_path, f
         lossy = format in (PhotoFormat.JPEG, PhotoFormat.WEBP)
         assert np.abs(again.rgb - photo.rgb.astype(int)).mean() <= (3 if lossy else 0), path.name
         assert again.metadata == photo.metadata or format is PhotoFormat.TIFF, path.name
+
+
+def test_a_truncated_phone_heic_is_refused(real_data, tmp_path):
+    whole = (real_data / "awkward" / "camera" / "IMG_5195.HEIC").read_bytes()
+    (tmp_path / "a.heic").write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(InputError, match="truncated"):
+        read_photo(tmp_path / "a.heic")
 
 
 def test_orientations(real_data):

@@ -31,6 +31,7 @@ KINDS = {
     "lossy.webp": {},
     "lossless.webp": {"lossless": True},
     "a.heic": {},
+    "tiled.heic": {"tile_size": 64},
 }
 
 
@@ -59,7 +60,7 @@ def test_files_that_are_no_photos(tmp_path):
 def test_truncated_files(tmp_path, capfd, name):
     path = write_kind(tmp_path, name, noisy_pixels(96, 128))
     whole = path.read_bytes()
-    for share in (0.002, 0.1, 0.5, 0.97):
+    for share in (0.002, 0.1, 0.5, 0.8, 0.97):
         path.write_bytes(whole[: int(share * len(whole))])
         assert_refused(path, "damaged")
     assert capfd.readouterr().err == ""
