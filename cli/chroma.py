@@ -4,11 +4,19 @@ from .apply import apply
 from .doctor import doctor
 from .harmonize import harmonize
 from .program import make_program, run_program
+from .select_ref import select_ref
+from .simulate_isp import simulate_isp
 
 app = make_program(
     "chroma",
     "Make photos agree in exposure and colour, ready for COLMAP or a splat trainer.",
-    {"harmonize": harmonize, "apply": apply, "doctor": doctor},
+    {
+        "harmonize": harmonize,
+        "apply": apply,
+        "select-ref": select_ref,
+        "simulate-isp": simulate_isp,
+        "doctor": doctor,
+    },
 )
 
 

@@ -62,5 +62,8 @@ def simulate_isp(
         progress=not quiet,
     )
     result = simulate_photos(photos, out, settings=settings)
-    summary = [f"Varied {count(len(result.written), 'photo')}: {result.out}", f"Parameters: {result.parameters}"]
+    summary = [
+        f"Varied {count(len(result.written), 'photo')}: {result.out}",
+        f"Parameters: {result.parameters}",
+    ]
     console.finish(result, summary, as_json=as_json, quiet=quiet)

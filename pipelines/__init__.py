@@ -14,11 +14,15 @@ if TYPE_CHECKING:
     from .apply import ApplyResult, ApplySettings, apply_grids
     from .doctor import Diagnosis, diagnose
     from .harmonize import HarmonizeResult, HarmonizeSettings, harmonize_photos
+    from .select_ref import SelectResult, SelectSettings, select_reference
+    from .simulate_isp import SimulateResult, SimulateSettings, simulate_photos
 
 _MODULES = {
     "apply": ["ApplyResult", "ApplySettings", "apply_grids"],
     "doctor": ["Diagnosis", "diagnose"],
     "harmonize": ["HarmonizeResult", "HarmonizeSettings", "harmonize_photos"],
+    "select_ref": ["SelectResult", "SelectSettings", "select_reference"],
+    "simulate_isp": ["SimulateResult", "SimulateSettings", "simulate_photos"],
 }
 
 __all__ = [
@@ -29,9 +33,15 @@ __all__ = [
     "HarmonizeResult",
     "HarmonizeSettings",
     "InputError",
+    "SelectResult",
+    "SelectSettings",
+    "SimulateResult",
+    "SimulateSettings",
     "apply_grids",
     "diagnose",
     "harmonize_photos",
+    "select_reference",
+    "simulate_photos",
 ]
 
 

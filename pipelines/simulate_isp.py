@@ -46,19 +46,19 @@ def simulate_photos(
     collection = find_photos(Path(photos), settings.exclude)
     device = choose_device(settings.device)
     drawn = {entry.name: _draw(entry.name, settings) for entry in collection.photos}
-    record = {
-        "format": _FORMAT,
-        "version": _VERSION,
-        "preset": settings.preset,
-        "seed": settings.seed,
-        "photos": {name: parameters.describe(0) for name, parameters in drawn.items()},
-    }
 
     def retake(name: str, photo: Photo) -> Photo:
         return replace(photo, rgb=simulate_full_size(photo.rgb, drawn[name], device))
 
     with open_mirror(collection, Path(out), settings, command="simulate-isp") as mirror, _one_torch_thread():
         done = mirror.write_photos(retake)
+        record = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "preset": settings.preset,
+            "seed": settings.seed,
+            "photos": {name: drawn[name].describe(0) for name in done.written},
+        }
         mirror.write_record(_RECORD, json.dumps(record, indent=1).encode())
     return SimulateResult(done.out, done.records / _RECORD, done.written, done.failures, done.notes)
 

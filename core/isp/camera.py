@@ -25,26 +25,27 @@ def simulate_isp(images: Tensor, parameters: IspParameters) -> Tensor:
     """
     planes = images.permute(0, 3, 1, 2).contiguous()
     overview = functional.adaptive_avg_pool2d(planes, MAP_SIDE)
-    shading = Shading.plan(overview, parameters, *planes.shape[2:])
-    return simulate_band(planes, 0, shading, parameters).permute(0, 2, 3, 1).contiguous()
+    # Half precision would band the shadows.
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        shading = Shading.plan(overview, parameters, *planes.shape[2:])
+        return simulate_band(planes, 0, shading, parameters).permute(0, 2, 3, 1).contiguous()
 
 
 def simulate_band(planes: Tensor, top: int, shading: Shading, parameters: IspParameters) -> Tensor:
     """Process [N, 3, rows, w], the photos' rows from `top`, which is a multiple of `jpeg.MACROBLOCK`."""
     rows = range(top, top + planes.shape[2])
-    with torch.autocast(planes.device.type, enabled=False):  # half precision would band the shadows
-        scene = to_linear(planes)
-        sensor = mix(SRGB_TO_SENSOR * parameters.exposure.view(-1, 1, 1), scene)
-        if parameters.vignetting.any() or parameters.light.any():
-            sensor = sensor * shading.enlarge(shading.light.exp2(), rows)
-        sensor = _add_noise(sensor, top, parameters)
+    scene = to_linear(planes)
+    sensor = mix(SRGB_TO_SENSOR * parameters.exposure.view(-1, 1, 1), scene)
+    if parameters.vignetting.any() or parameters.light.any():
+        sensor = sensor * shading.enlarge(shading.light.exp2(), rows)
+    sensor = _add_noise(sensor, top, parameters)
 
-        gains = parameters.white_balance * parameters.digital_gain[:, None]
-        linear = mix(parameters.colour_matrix @ SENSOR_TO_SRGB * gains[:, None], sensor)
-        if parameters.local_tone.any():
-            slope, offset = shading.enlarge(shading.local_tone, rows).split(1, dim=1)
-            linear = linear * (slope * log_luminance(scene) + offset).exp2()
-        return _compress(_shape_tones(to_encoded(linear.clamp(0, 1)), parameters), parameters)
+    gains = parameters.white_balance * parameters.digital_gain[:, None]
+    linear = mix(parameters.colour_matrix @ SENSOR_TO_SRGB * gains[:, None], sensor)
+    if parameters.local_tone.any():
+        slope, offset = shading.enlarge(shading.local_tone, rows).split(1, dim=1)
+        linear = linear * (slope * log_luminance(scene) + offset).exp2()
+    return _compress(_shape_tones(to_encoded(linear.clamp(0, 1)), parameters), parameters)
 
 
 def _add_noise(sensor: Tensor, top: int, parameters: IspParameters) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from .preview import Preview
+from ..photos.thumbnail import Thumbnail
 
 CRUSHED, CLIPPED = 5, 250
 
@@ -29,11 +29,13 @@ class Exposure:
         return self.entropy - 0.5 * self.clipped - 0.5 * self.crushed
 
 
-def measure_exposure(preview: Preview) -> Exposure:
-    valid = preview.valid[::2, ::2]
+def measure_exposure(preview: Thumbnail) -> Exposure:
+    """`preview` has 8 bits. Every other pixel of every other row is enough."""
+    rgb = preview.rgb[::2, ::2]
+    valid = np.ones(rgb.shape[:2], bool) if preview.valid is None else preview.valid[::2, ::2]
     if not valid.any():
         return Exposure()
-    lightness, a, b = cv2.split(cv2.cvtColor(preview.rgb[::2, ::2], cv2.COLOR_RGB2LAB))
+    lightness, a, b = cv2.split(cv2.cvtColor(rgb, cv2.COLOR_RGB2LAB))
     shares = _shares(lightness[valid])
     present = shares[shares > 0]
     steps = cv2.morphologyEx(lightness, cv2.MORPH_GRADIENT, np.ones((2, 2), np.uint8))

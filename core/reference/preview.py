@@ -1,7 +1,5 @@
 """What the ranking looks at: every photo upright, in 8 bits and at one size."""
 
-from dataclasses import dataclass
-
 import cv2
 import numpy as np
 
@@ -10,13 +8,8 @@ from ..photos.thumbnail import Thumbnail
 LONG_SIDE = 384
 
 
-@dataclass(frozen=True)
-class Preview:
-    rgb: np.ndarray  # [h, w, 3] uint8; ignored pixels hold the mean colour of the others
-    valid: np.ndarray  # [h, w] bool
-
-
-def make_preview(thumbnail: Thumbnail) -> Preview:
+def make_preview(thumbnail: Thumbnail) -> Thumbnail:
+    """Ignored pixels take the mean colour of the others, so that no step can see what they held."""
     rgb = thumbnail.rgb
     valid = np.ones(rgb.shape[:2], bool) if thumbnail.valid is None else thumbnail.valid
     scale = LONG_SIDE / max(valid.shape)
@@ -27,7 +20,7 @@ def make_preview(thumbnail: Thumbnail) -> Preview:
     rgb = cv2.convertScaleAbs(rgb, alpha=255 / np.iinfo(rgb.dtype).max)
     if not valid.all():
         rgb[~valid] = cv2.mean(rgb, valid.astype(np.uint8))[:3]
-    return Preview(upright(rgb, thumbnail.orientation), upright(valid, thumbnail.orientation))
+    return Thumbnail(upright(rgb, thumbnail.orientation), upright(valid, thumbnail.orientation))
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:

@@ -15,8 +15,8 @@ from ..workers import Workers
 from .dinov2 import Dinov2
 from .exposure import measure_exposure
 from .flaws import UNUSABLE, Flaw, find_flaws
-from .overlap import group_sizes
-from .preview import Preview, make_preview
+from .groups import group_sizes
+from .preview import make_preview
 from .weights import ModelUnavailableError, find_weights
 
 ALPHA = 0.5
@@ -48,7 +48,7 @@ class Ranking:
 def rank_references(thumbnails: Sequence[Thumbnail], *, workers: Workers) -> Ranking:
     """Score one or more photos, given in name order, and choose the reference."""
 
-    def preview(photo: int) -> Preview:
+    def preview(photo: int) -> Thumbnail:
         return make_preview(thumbnails[photo])
 
     everything = range(len(thumbnails))
@@ -90,7 +90,11 @@ def _shortlist(scores: list[Score], usable: list[int], size: int) -> tuple[list[
 
 
 def _judge_by_similarity(
-    scores: list[Score], usable: list[int], preview: Callable[[int], Preview], model: Dinov2, workers: Workers
+    scores: list[Score],
+    usable: list[int],
+    preview: Callable[[int], Thumbnail],
+    model: Dinov2,
+    workers: Workers,
 ) -> dict[int, Score]:
     candidates, sample = _shortlist(scores, usable, SHORTLIST)
     vectors = workers.map(lambda photo: model.embed(preview(photo).rgb), candidates, "Choosing a reference")
@@ -112,7 +116,7 @@ def _judge_by_similarity(
 
 
 def _judge_by_overlap(
-    scores: list[Score], usable: list[int], preview: Callable[[int], Preview]
+    scores: list[Score], usable: list[int], preview: Callable[[int], Thumbnail]
 ) -> dict[int, Score]:
     candidates, sample = _shortlist(scores, usable, SHORTLIST_WITHOUT_MODEL)
     sizes = group_sizes(candidates, usable, sample, preview)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+MAX_TILT = 0.04  # how far each corner of a view may move inwards, as a share of its size
+
 
 @dataclass(frozen=True)
 class View:
@@ -23,7 +25,7 @@ def cut_views(
     window = size * min((scene_height - 1) / height, (scene_width - 1) / width)
     views = []
     for left in np.linspace(0, scene_width - 1 - window[0], count):
-        inwards = (1 - 2 * corners) * rng.uniform(0, 0.04, (4, 2))
+        inwards = (1 - 2 * corners) * rng.uniform(0, MAX_TILT, (4, 2))
         in_scene = (corners + inwards) * window + (left, 0)
         view_to_scene = cv2.getPerspectiveTransform(
             (corners * (size - 1)).astype(np.float32), in_scene.astype(np.float32)
