@@ -5,32 +5,18 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-_INPUT, _OUTPUT, _RUNNING = "Input", "Output", "Running"
-
 Photos = Annotated[
     Path, Argument(metavar="PHOTOS", help="A folder of photos, or a COLMAP workspace.", show_default=False)
 ]
 Masks = Annotated[
     Path | None,
-    Option(
-        "--masks",
-        metavar="DIR",
-        help="Masks named as in COLMAP (a.jpg.png). Black pixels are ignored.",
-        rich_help_panel=_INPUT,
-    ),
+    Option("--masks", metavar="DIR", help="Masks named as in COLMAP (a.jpg.png). Black pixels are ignored."),
 ]
 Exclude = Annotated[
     list[str] | None,
-    Option(
-        "--exclude",
-        metavar="GLOB",
-        help="Leave out the photos or subfolders that match. Repeatable.",
-        rich_help_panel=_INPUT,
-    ),
+    Option("--exclude", metavar="GLOB", help="Leave out the photos or subfolders that match. Repeatable."),
 ]
-MaxPixels = Annotated[
-    int, Option("--max-pixels", metavar="N", min=1, help="Refuse larger photos.", rich_help_panel=_INPUT)
-]
+MaxPixels = Annotated[int, Option("--max-pixels", metavar="N", min=1, help="Refuse larger photos.")]
 
 Format = Annotated[
     Literal["jpeg", "png", "tiff", "webp"] | None,
@@ -39,40 +25,31 @@ Format = Annotated[
         metavar="FORMAT",
         case_sensitive=False,
         help="Convert to jpeg, png, tiff or webp. By default only HEIC is converted, to JPEG.",
-        rich_help_panel=_OUTPUT,
     ),
 ]
 Quality = Annotated[
     int,
-    Option("--quality", metavar="N", min=1, max=100, help="Of JPEG and lossy WebP.", rich_help_panel=_OUTPUT),
+    Option("--quality", metavar="N", min=1, max=100, help="Of JPEG and lossy WebP."),
 ]
 Overwrite = Annotated[
     bool,
-    Option(
-        "--overwrite", help="Replace earlier results. Other files are never touched.", rich_help_panel=_OUTPUT
-    ),
+    Option("--overwrite", help="Replace earlier results. Other files are never touched."),
 ]
 
 Threads = Annotated[
     int | None,
-    Option(
-        "--threads", metavar="N", min=1, help="By default, one per available core.", rich_help_panel=_RUNNING
-    ),
+    Option("--threads", metavar="N", min=1, help="By default, one per available core."),
 ]
 Seed = Annotated[
     int,
-    Option(
-        "--seed", metavar="N", min=0, help="The same seed gives the same result.", rich_help_panel=_RUNNING
-    ),
+    Option("--seed", metavar="N", min=0, help="The same seed gives the same result."),
 ]
 DeviceOption = Annotated[
     Literal["auto", "cpu", "cuda"],
-    Option("--device", metavar="DEVICE", help="auto, cpu or cuda.", rich_help_panel=_RUNNING),
+    Option("--device", metavar="DEVICE", help="auto, cpu or cuda."),
 ]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.", rich_help_panel=_RUNNING)]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Quiet = Annotated[
     bool,
-    Option(
-        "--quiet", "-q", help="No progress, notes or summary. Errors still show.", rich_help_panel=_RUNNING
-    ),
+    Option("--quiet", "-q", help="No progress, notes or summary. Errors still show."),
 ]

@@ -1,8 +1,10 @@
 """What both programs share: `--version`, and one line with an exit code for whatever goes wrong."""
 
 import io
+import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Annotated, Any
 
@@ -22,6 +24,7 @@ def make_program(name: str, help: str, commands: dict[str, Callable[..., None]])
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # Rich would double the time that --help takes
         context_settings={"help_option_names": ["--help", "-h"]},
     )
 
@@ -43,10 +46,22 @@ def make_program(name: str, help: str, commands: dict[str, Callable[..., None]])
     return app
 
 
+class _Log(io.FileIO):
+    """The work goes on when whoever read its progress has gone, as after `2>&1 | head`."""
+
+    def write(self, data: Any, /) -> int:
+        with suppress(BrokenPipeError):
+            return super().write(data)
+        return len(data)
+
+
 def run_program(app: typer.Typer) -> None:
+    if not sys.stderr.isatty():
+        sys.stderr = io.TextIOWrapper(_Log(sys.stderr.fileno(), "w", closefd=False), write_through=True)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # any file name can be printed, and read back by a script
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     app(prog_name=app.info.name, windows_expand_args=False)  # a glob for --exclude must arrive as typed
 
 

@@ -20,7 +20,7 @@ from ..core.photos.photo import Header, Photo
 from ..core.photos.reading import read_header, read_photo
 from ..core.photos.writing import encode_photo
 from ..core.resources import MemoryBudget, working_memory
-from ..core.wording import first_few
+from ..core.wording import count, first_few
 from . import __version__
 from .settings import WriteSettings
 
@@ -89,6 +89,11 @@ class Mirror:
         """
         failed = {failure.name: failure for failure in failures}
         tasks = self._plan(objection, failed)
+        notes = [*self._collection.notes]
+        if done := sum(self._output.has(self._target(task)) for task in tasks if self._is_photo(task.source)):
+            notes.append(
+                f"{self._output.folder}: kept {count(done, 'photo')} from an earlier run of this job"
+            )
         budget = MemoryBudget()
 
         def write(task: _Task) -> Failure | None:
@@ -108,7 +113,6 @@ class Mirror:
         written = {
             t.source.photo: t.name for t in tasks if self._is_photo(t.source) and t.source.photo not in failed
         }
-        notes = [*self._collection.notes]
         if workspace := self._collection.workspace:
             unwritten = [entry.name for entry in self._collection.photos if entry.name not in written]
             left_out = [*self._collection.excluded, *unwritten]
@@ -146,7 +150,7 @@ class Mirror:
         return [_Task(s, header, formats[s], names[s.folder][s.name]) for s, header in headers.items()]
 
     def _write(self, task: _Task, transform: Transform | None) -> None:
-        source, target = task.source, self._output.folder / task.source.folder / task.name
+        source, target = task.source, self._target(task)
         if self._output.has(target):
             return
         photo = read_photo(source.path, self._settings.max_pixels)  # even to copy: damage must be reported
@@ -160,6 +164,9 @@ class Mirror:
         except InputError as error:
             raise InputError(f"{source.path}: {error}") from error
         self._output.write(target, content)
+
+    def _target(self, task: _Task) -> Path:
+        return self._output.folder / task.source.folder / task.name
 
     @staticmethod
     def _is_photo(source: _Source) -> bool:
@@ -183,9 +190,11 @@ def open_mirror(
         carried = (*workspace.model_files, *workspace.companions, *workspace.project_files)
         files += [workspace.root / name for name in carried]
 
+    above = {source.path.parents[up] for source in sources for up in range(source.name.count("/") + 1)}
+    folders = [collection.root, *sorted(folder for folder in above if folder.is_symlink())]
     own_records = [path for path in inputs if records.exists() and path.parent.samefile(records)]
     for place in (out, records):
-        check_apart(place, [collection.root], files + [path for path in inputs if path not in own_records])
+        check_apart(place, folders, files + [path for path in inputs if path not in own_records])
     job = _fingerprint(command, settings, [source.name for source in sources], [*files, *inputs])
     with open_output(out, records, job, overwrite=settings.overwrite, keep=own_records) as output:
         yield Mirror(collection, sources, output, settings)

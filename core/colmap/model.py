@@ -10,6 +10,7 @@ import pycolmap
 
 from ..collection.walking import portable_name
 from ..errors import InputError
+from .binary import check_whole
 from .text import respell
 from .workspace import MODEL_FILES
 
@@ -25,10 +26,24 @@ def read_model(folder: Path) -> pycolmap.Reconstruction:
     if all(missing.values()):
         raise InputError(f"{folder}: the COLMAP model lacks {' and '.join(min(missing.values(), key=len))}")
     try:
-        return _read_text(folder) if missing["bin"] else pycolmap.Reconstruction(folder)
+        return _read_text(folder) if missing["bin"] else _read_binary(folder)
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{folder}: the COLMAP model holds a name that is not UTF-8: {error.object!r}"
+        ) from error
     except (ValueError, IndexError, RuntimeError, MemoryError) as error:
         cause = re.sub(r"^\[\S+\] ", "", " ".join(str(error).split()))  # without COLMAP's source line
         raise InputError(f"{folder}: the COLMAP model is damaged ({cause})") from error
+
+
+def _read_binary(folder: Path) -> pycolmap.Reconstruction:
+    for path in folder.iterdir():
+        if path.name in MODEL_FILES and path.suffix == ".bin":
+            check_whole(path)
+    model = pycolmap.Reconstruction(folder)
+    for image in model.images.values():
+        image.name = image.name  # decodes it, now rather than at some later use
+    return model
 
 
 def _read_text(folder: Path) -> pycolmap.Reconstruction:
@@ -67,7 +82,7 @@ def _without_images(model: pycolmap.Reconstruction, gone: Set[int]) -> pycolmap.
     for image_id in gone:
         image = model.images[image_id]
         for index in image.get_observation_point2D_idxs():
-            if image.points2D[index].has_point3D():  # deleting one observation may delete its whole point
+            if model.exists_point3D(image.points2D[index].point3D_id):  # it may have gone with its track
                 model.delete_observation(image_id, index)
     kept = pycolmap.Reconstruction()
     for camera in model.cameras.values():

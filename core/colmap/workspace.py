@@ -38,7 +38,13 @@ def find_workspace(root: Path) -> Workspace | None:
     folders = [name for name in children if (root / name).is_dir()]
     scaled = [name for name in folders if _SCALED_IMAGES.fullmatch(name)]
     companions = [name for name in folders if _COMPANIONS.fullmatch(name)]
-    if not ("sparse" in folders or "database.db" in children or "transforms.json" in children or companions):
+    if not (
+        "sparse" in folders
+        or "database.db" in children
+        or "transforms.json" in children
+        or companions
+        or scaled
+    ):
         return None
 
     def files_in(folder: str) -> list[str]:

@@ -39,8 +39,9 @@ class Output:
         self._lock = threading.Lock()
         self._begun = False
         survey = _survey(folder, records)
-        resumes = survey.job == job and not overwrite
-        if not (resumes or overwrite) and any(not path.is_relative_to(records) for path in survey.ours):
+        has_results = any(not path.is_relative_to(records) for path in survey.ours)
+        resumes = has_results and not overwrite
+        if resumes and survey.job != job:
             raise InputError(
                 f"{folder}: holds results from other photos or settings; "
                 "pass --overwrite to replace them, or choose another --out"

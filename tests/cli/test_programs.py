@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+from chroma3d.cli import console
+from chroma3d.kernels.cpu import current_path
+from commandline import chroma, chroma_process
+from shoots import write_grids, write_shoot, write_workspace
+
+LIST_IMPORTS = """
+import atexit, sys
+from chroma3d.cli.chroma import main
+atexit.register(lambda: print(*sys.modules))
+main()
+"""
+
+
+def imports_of(*arguments):
+    command = [sys.executable, "-c", LIST_IMPORTS, *map(str, arguments)]
+    return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+
+
+def test_help_imports_nothing_heavy():
+    assert not imports_of("harmonize", "--help") & {"numpy", "torch", "cv2", "PIL", "rich.console"}
+
+
+def test_apply_imports_only_what_it_needs_even_for_a_workspace(tmp_path):
+    grids, scene = write_grids(tmp_path / "grids"), write_workspace(tmp_path / "scene")
+    imported = imports_of("apply", grids, scene, "--out", tmp_path / "out")
+    assert not imported & {"torch", "transformers", "pycolmap", "scipy"}
+
+
+def test_harmonize_imports_no_torch(tmp_path):
+    assert not imports_of("harmonize", write_shoot(tmp_path / "photos")) & {
+        "torch",
+        "transformers",
+        "pycolmap",
+    }
+
+
+@pytest.mark.parametrize(("prefix", "name"), [([], "chroma"), (["wild3r"], "wild3r")])
+def test_version_is_the_packages(prefix, name):
+    assert chroma_process(*prefix, "--version").stdout == f"{name} {version('chroma3d')}\n"
+
+
+def test_doctor_names_the_device_and_the_kernels_with_reasons():
+    found = json.loads(chroma("doctor", "--json").stdout)
+    assert found["cpu_kernels"]["value"] == current_path()
+    assert found["device"]["value"] in ("cpu", "cuda")
+    text = chroma("doctor").stdout
+    for topic in ("device", "cpu_kernels", "cuda_kernels"):
+        assert found[topic]["reason"]
+        assert f"{found[topic]['value']}: {found[topic]['reason']}" in text
+
+
+@pytest.mark.parametrize(
+    "option", ["--threads=0", "--quality=101", "--format=gif", "--method=x", "--seed=-1"]
+)
+def test_a_bad_value_names_its_option(option):
+    assert option.partition("=")[0] in chroma("harmonize", "photos", option, expect=2).stderr
+
+
+def test_a_message_is_one_line_of_plain_text(capsys):
+    console.error("[red]two\nlines[/red].jpg: damaged")
+    assert capsys.readouterr().err == "error: [red]two\\nlines[/red].jpg: damaged\n"

@@ -1,0 +1,141 @@
+"""A workspace gives a workspace that a trainer can use as it is."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import numpy as np
+import pycolmap
+import pytest
+from commandline import chroma, refusal
+from shoots import (
+    assert_corrected,
+    load,
+    names_in,
+    save,
+    shot,
+    snapshot,
+    truth,
+    write_grids,
+    write_model,
+    write_workspace,
+)
+
+NAMES = ["a.jpg", "b.jpg", "cam/c.jpg", "cam/d.jpg"]
+APPLY = "apply", "grids", "scene", "--out", "out"
+
+
+@pytest.fixture(autouse=True)
+def scene(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_grids(tmp_path / "grids", NAMES)
+    return write_workspace(tmp_path / "scene", NAMES)
+
+
+def poses(folder):
+    return {image.name: image.cam_from_world().matrix().tolist() for image in model(folder).images.values()}
+
+
+def model(folder):
+    reconstruction = pycolmap.Reconstruction(folder)
+    assert reconstruction.is_valid()
+    return reconstruction
+
+
+def test_the_largest_model_gives_the_tracks_and_all_are_copied(scene, tmp_path):
+    (scene / "sparse/0").rename(scene / "sparse/1")
+    write_model(scene / "sparse/0", NAMES[:2])
+    before = snapshot(scene)
+    notes = chroma("harmonize", "scene", "--out", "out", "--ref", "a.jpg").stderr
+    out = tmp_path / "out"
+    assert "1: used, as the largest of 2 models (4 photos)" in notes
+    assert json.loads((out / "chroma/manifest.json").read_text())["settings"]["tracks"]
+    assert not (tmp_path / "out.chroma").exists()
+    assert names_in(out / "images") == NAMES
+    assert names_in(out / "sparse") == names_in(scene / "sparse")
+    for name in names_in(scene / "sparse"):
+        assert (out / "sparse" / name).read_bytes() == (scene / "sparse" / name).read_bytes()
+    assert_corrected(load(out / "images/cam/d.jpg"), truth(3))
+    assert snapshot(scene) == before
+
+
+def test_a_new_suffix_reaches_every_model_the_masks_and_the_database(scene, tmp_path):
+    write_model(scene / "sparse/1", NAMES[:2], text=True)
+    for mask in ("masks/b.jpg.png", "masks/cam/c.png"):
+        save(scene / mask, np.full((240, 320), 255, np.uint8))
+    with pycolmap.Database.open(scene / "database.db") as database:
+        camera = database.write_camera(model(scene / "sparse/0").cameras[1])
+        database.write_image(pycolmap.Image(name="b.jpg", camera_id=camera))
+    before = snapshot(scene)
+    chroma(*APPLY, "--format", "tiff")
+    out = tmp_path / "out"
+    for folder in ("sparse/0", "sparse/1"):
+        assert poses(out / folder) == {n.replace(".jpg", ".tif"): p for n, p in poses(scene / folder).items()}
+        assert names_in(out / folder) == names_in(scene / folder)
+    assert sorted(poses(out / "sparse/0")) == names_in(out / "images")
+    assert names_in(out / "masks") == ["b.tif.png", "cam/c.png"]
+    with closing(sqlite3.connect(out / "database.db")) as connection:
+        assert connection.execute("SELECT name FROM images").fetchall() == [("b.tif",)]
+    assert sorted(path.name for path in out.iterdir()) == [
+        "chroma",
+        "database.db",
+        "images",
+        "masks",
+        "sparse",
+    ]
+    assert snapshot(scene) == before
+
+
+@pytest.mark.parametrize("excluded", [["a.jpg"], ["b.jpg"], ["cam/c.jpg", "cam/d.jpg"]])
+def test_photos_left_out_leave_the_model_and_their_rig_stays(scene, tmp_path, excluded):
+    chroma(*APPLY, *(f"--exclude={name}" for name in excluded))
+    kept = {name: pose for name, pose in poses(scene / "sparse/0").items() if name not in excluded}
+    assert poses(tmp_path / "out/sparse/0") == kept
+    written = model(tmp_path / "out/sparse/0")
+    assert written.rigs[1].num_sensors() == 2
+    assert written.compute_num_observations() == 120 * len(kept)
+    assert names_in(tmp_path / "out/images") == sorted(kept)
+
+
+def test_smaller_copies_are_corrected_and_stay_paired_with_their_photos(scene, tmp_path):
+    for index, name in enumerate(["a.png", "b.png", "cam/c.png", "cam/d.png"]):
+        save(scene / "images_2" / name, shot(index)[::2, ::2])
+        save(scene / "masks" / name, np.full((240, 320), 255, np.uint8))
+    save(scene / "images_2/stray.png", shot(0))
+    (scene / "images/b.jpg").write_bytes((scene / "images/b.jpg").read_bytes()[:9000])
+    result = chroma(*APPLY, "--exclude", "d.*", expect=1)
+    out = tmp_path / "out"
+    assert names_in(out / "images") == sorted(poses(out / "sparse/0")) == ["a.jpg", "cam/c.jpg"]
+    assert names_in(out / "images_2") == names_in(out / "masks") == ["a.png", "cam/c.png"]
+    assert_corrected(load(out / "images_2/cam/c.png"), truth(2)[::2, ::2])
+    assert "stray.png" in result.stderr
+
+
+def test_project_files_are_copied_and_the_rest_is_named(scene, tmp_path):
+    save(scene / "dense/images/a.jpg", shot(0))
+    for name in ("test.txt", "sparse/0/project.ini"):
+        (scene / name).write_text("as it was")
+    assert "not carried over: dense" in chroma(*APPLY).stderr
+    assert (tmp_path / "out/test.txt").read_text() == (tmp_path / "out/sparse/0/project.ini").read_text()
+    assert not (tmp_path / "out/dense").exists()
+
+
+def test_a_harmonized_workspace_is_a_workspace_again(tmp_path):
+    chroma("harmonize", "scene", "--out", "first", "--ref", "a.jpg")
+    chroma("apply", "first", "scene", "--out", "second")
+    chroma("harmonize", "second", "--out", "third", "--ref", "a.jpg")
+    assert names_in(tmp_path / "third") == names_in(tmp_path / "first")
+
+
+def test_a_model_that_was_cut_short_is_refused(scene, tmp_path):
+    path = scene / "sparse/0/points3D.bin"
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert "points3D.bin: damaged or cut short" in refusal(
+        "harmonize", "scene", "--out", "out", "--ref", "a.jpg"
+    )
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_model_that_lacks_a_file_is_refused(scene):
+    (scene / "sparse/0/cameras.bin").unlink()
+    assert "lacks cameras.bin" in refusal("harmonize", "scene", "--out", "out", "--ref", "a.jpg")

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+from chroma3d.core.colmap.model import edit_model, read_model
+from chroma3d.core.colmap.tracks import read_tracks
+from chroma3d.core.colmap.workspace import find_workspace
+from chroma3d.core.errors import InputError
+from shoots import HEIGHT, WIDTH, views, write_model, write_workspace
+
+NAMES = ["a.jpg", "IMG 2 é.jpg", "c.jpg"]
+
+
+def content(model):
+    return {
+        image.name: (image.cam_from_world().matrix().round(9).tolist(), image.num_points3D)
+        for image in model.images.values()
+    }
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: text,
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", " \n\n  "),
+        lambda text: text.replace(" 0 ", " \t0  ").rstrip(),
+    ],
+    ids=["as written", "by Notepad", "with blank lines", "with odd spacing"],
+)
+def test_a_text_model_reads_like_the_binary_one(tmp_path, resave):
+    for path in write_model(tmp_path / "text", NAMES, text=True).iterdir():
+        path.write_bytes(resave(path.read_text("utf-8")).encode())
+    assert content(read_model(tmp_path / "text")) == content(
+        read_model(write_model(tmp_path / "binary", NAMES))
+    )
+
+
+def test_an_old_model_of_poses_only_is_edited_in_its_own_files(tmp_path):
+    (tmp_path / "cameras.txt").write_text("1 PINHOLE 320 240 300 300 160 120\n")
+    (tmp_path / "points3D.txt").write_text("")
+    poses = [
+        "1 1 0 0 0 0 0 0 1 cam\\a.heic\n\n",
+        "2 1 0 0 0 1 0 0 1 b.jpg\n5 5 7\n",
+        "3 1 0 0 0 2 0 0 1 c.jpg",
+    ]
+    (tmp_path / "images.txt").write_text("".join(poses))
+    assert edit_model(tmp_path, {"other.heic": "other.jpg"}, set()) == {}
+    files = edit_model(tmp_path, {"cam/a.heic": "cam/a.jpg"}, {"b.jpg"})
+    assert sorted(files) == ["cameras.txt", "images.txt", "points3D.txt"]
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    assert sorted(content(read_model(tmp_path))) == ["c.jpg", "cam/a.jpg"]
+
+
+def test_a_short_line_is_named(tmp_path):
+    (write_model(tmp_path, NAMES, text=True) / "images.txt").write_text("# one image\n1 1 0 0 a.jpg\n")
+    with pytest.raises(InputError, match=r"images\.txt: line 2 "):
+        read_model(tmp_path)
+
+
+@pytest.mark.parametrize("file", ["cameras.bin", "rigs.bin", "frames.bin", "images.bin", "points3D.bin"])
+def test_a_binary_file_cut_anywhere_is_refused(tmp_path, file):
+    path = write_model(tmp_path, NAMES) / file
+    whole = path.read_bytes()
+    for length in np.linspace(0, len(whole) - 1, 25).astype(int):
+        path.write_bytes(whole[:length])
+        with pytest.raises(InputError, match=f"{file}: damaged or cut short"):
+            read_model(tmp_path)
+
+
+@pytest.mark.parametrize("file", ["images.bin", "images.txt"])
+def test_a_name_in_another_encoding_is_named(tmp_path, file):
+    path = write_model(tmp_path, NAMES, text=file.endswith("txt")) / file
+    path.write_bytes(path.read_bytes().replace("é".encode(), "é".encode("latin-1")))
+    with pytest.raises(InputError, match="not UTF-8"):
+        read_model(tmp_path)
+
+
+def test_tracks_index_the_given_photos_at_any_size(tmp_path):
+    workspace = find_workspace(write_workspace(tmp_path, NAMES))
+    names = ["c.jpg", "unregistered.jpg", "IMG 2 e\u0301.jpg", "a.jpg"]
+    tracks, notes = read_tracks(workspace, names, [(4000, 3000), (9, 9), (80, 60), (240, 320)])
+    assert set(tracks.photo) == {0, 2}
+    assert [note.endswith("another shape than their camera (a.jpg)") for note in notes] == [True]
+    in_scene = {}
+    for photo, point, xy in zip(tracks.photo, tracks.point, tracks.xy, strict=True):
+        x, y, w = views()[{0: 2, 2: 1}[photo]].view_to_scene @ [*(xy * (WIDTH, HEIGHT) - 0.5), 1]
+        assert in_scene.setdefault(point, (x / w, y / w)) == pytest.approx((x / w, y / w), abs=0.01)
+    assert len(in_scene) < len(tracks.point)

@@ -1,0 +1,25 @@
+from chroma3d.core.output.naming import output_names
+from chroma3d.core.photos.formats import PhotoFormat
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+NAMES = st.lists(st.sampled_from([".jpg", ".JPG", ".png", ".heic"]), min_size=1, max_size=3).map("".join)
+
+
+def test_a_suffix_changes_only_with_the_format():
+    conversions = {
+        "a.HEIC": PhotoFormat.JPEG,
+        "a.JPG": None,
+        "b.c.tif": PhotoFormat.JPEG,
+        "d.JPEG": PhotoFormat.JPEG,
+    }
+    assert list(output_names(conversions).values()) == ["a.HEIC.jpg", "a.JPG", "b.c.jpg", "d.JPEG"]
+
+
+@settings(derandomize=True, database=None)
+@given(
+    st.lists(st.tuples(NAMES, st.sampled_from([None, PhotoFormat.JPEG])), unique_by=lambda p: p[0].lower())
+)
+def test_no_two_photos_get_one_name_even_if_case_is_ignored(photos):
+    names = output_names({f"a{suffixes}": format for suffixes, format in photos})
+    assert len({name.lower() for name in names.values()}) == len(photos)
