@@ -99,6 +99,13 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().contiguous()
 
 
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """numpy asks Linux for huge pages and torch does not: faulting in small ones slows slicing by a third."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(shape, pixel_type(dtype)))
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
 class _Slice(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -106,7 +113,7 @@ class _Slice(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(grids, images)
         ctx.backend, ctx.sizes = backend, sizes
-        results = images.new_empty(sizes.result_shape, dtype=out_dtype)
+        results = _empty(sizes.result_shape, out_dtype, images.device)
         with backend.launch(images.device) as where:
             backend.module.slice_forward(
                 sizes,
@@ -125,7 +132,7 @@ class _Slice(torch.autograd.Function):
         grids, images = ctx.saved_tensors
         result_grads = _plain(result_grads)
         grid_grads = torch.zeros_like(grids) if ctx.needs_input_grad[0] else None
-        image_grads = torch.empty_like(images) if ctx.needs_input_grad[1] else None
+        image_grads = _empty(images.shape, images.dtype, images.device) if ctx.needs_input_grad[1] else None
         with ctx.backend.launch(images.device) as where:
             ctx.backend.module.slice_backward(
                 ctx.sizes,

@@ -1,7 +1,8 @@
 // The hot loops of slicing, compiled once per CPU path. rows.h describes the tables.
 //
 // A row is worked in chunks that stay in the first-level cache: widen to floats, find each pixel's
-// entry, blend, narrow. The blend uses explicit vectors; the compiler vectorizes the other loops.
+// entry, blend, narrow. The blend uses explicit vectors; the compiler vectorizes the other loops,
+// and x86.h replaces those that it vectorizes poorly there.
 #include "rows.h"
 
 #include "../../native/simd.h"
@@ -14,7 +15,11 @@ using namespace simd;
 
 template <class Pixel>
 void widen(const Pixel* __restrict from, int count, float* __restrict to) {
-    for (int i = 0; i < count; ++i) to[i] = to_unit(from[i]);
+    int i = 0;
+#ifdef __AVX2__
+    if constexpr (std::is_same_v<Pixel, uint8_t>) i = widen_with_avx2(from, count, to);
+#endif
+    for (; i < count; ++i) to[i] = to_unit(from[i]);
 }
 
 template <class Pixel>
@@ -28,7 +33,11 @@ void narrow(const float* __restrict from, int count, Pixel* __restrict to) {
 
 void locate(Chunk& __restrict chunk, const int32_t* __restrict x_entries, int levels) {
     const int count = chunk.count;
-    for (int i = 0; i < count; ++i) {
+    int i = 0;
+#ifdef __AVX2__
+    i = locate_with_avx2(chunk, x_entries, levels);
+#endif
+    for (; i < count; ++i) {
         const float guide = guide_of(chunk.rgb[3 * i], chunk.rgb[3 * i + 1], chunk.rgb[3 * i + 2]);
         const Place z = place_at(guide_position(guide, levels), levels);
         chunk.entries[i] = x_entries[i] + z.cell;

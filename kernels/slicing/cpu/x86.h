@@ -1,4 +1,4 @@
-// The two loops of rows.cpp that gain from x86 intrinsics. Each does as many whole vectors as fit and
+// The loops of rows.cpp that gain from x86 intrinsics. Each does as many whole vectors as fit and
 // returns how far it got; the portable loop does the rest.
 #pragma once
 
@@ -8,6 +8,39 @@
 namespace chroma3d::slicing::CPU_PATH {
 
 #ifdef __AVX2__
+KERNEL_INLINE int widen_with_avx2(const uint8_t* from, int count, float* to) {
+    int i = 0;
+    for (; i + 8 <= count; i += 8) {
+        const __m256i values = _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from + i)));
+        _mm256_storeu_ps(to + i, _mm256_mul_ps(_mm256_cvtepi32_ps(values), _mm256_set1_ps(to_unit<uint8_t>(1))));
+    }
+    return i;
+}
+
+// Each half of a register takes four pixels, so that no shuffle crosses the halves: those are slow on AMD.
+KERNEL_INLINE int locate_with_avx2(Chunk& chunk, const int32_t* x_entries, int levels) {
+    const __m256 top = _mm256_set1_ps(float(levels - 1));
+    const __m256i last_cell = _mm256_set1_epi32(cell_count(levels) - 1);
+    const int count = chunk.count;
+    int i = 0;
+    for (; i + 8 <= count; i += 8) {
+        const auto part = [&](int n) { return _mm256_loadu2_m128(chunk.rgb + 3 * i + n + 12, chunk.rgb + 3 * i + n); };
+        const __m256 rgbr = part(0), gbrg = part(4), brgb = part(8);
+        const __m256 gbgb = _mm256_shuffle_ps(rgbr, gbrg, 0b01'00'10'01);  // of pixels 0 and 1
+        const __m256 rgrg = _mm256_shuffle_ps(gbrg, brgb, 0b10'01'11'10);  // of pixels 2 and 3
+        __m256 guide = _mm256_mul_ps(_mm256_shuffle_ps(gbgb, rgrg, 0b11'01'10'00), _mm256_set1_ps(guide_green));
+        guide = _mm256_fmadd_ps(_mm256_shuffle_ps(rgbr, rgrg, 0b10'00'11'00), _mm256_set1_ps(guide_red), guide);
+        guide = _mm256_fmadd_ps(_mm256_shuffle_ps(gbgb, brgb, 0b11'00'11'01), _mm256_set1_ps(guide_blue), guide);
+        // The maximum returns its second argument when the first is NaN.
+        const __m256 z = _mm256_min_ps(_mm256_max_ps(_mm256_mul_ps(guide, top), _mm256_setzero_ps()), top);
+        const __m256i cells = _mm256_min_epi32(_mm256_cvttps_epi32(z), last_cell);
+        const __m256i level_0 = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(x_entries + i));
+        _mm256_storeu_si256(reinterpret_cast<__m256i*>(chunk.entries + i), _mm256_add_epi32(level_0, cells));
+        _mm256_storeu_ps(chunk.z_fractions + i, _mm256_sub_ps(z, _mm256_cvtepi32_ps(cells)));
+    }
+    return i;
+}
+
 // Compilers miss that packing saturates. NaN passes the minimum, becomes INT_MIN, and so packs to 0.
 template <class Pixel>
 KERNEL_INLINE int narrow_with_avx2(const float* from, int count, Pixel* to) {

@@ -1,0 +1,52 @@
+# Every target sets up .venv first, and repeats a step only when its inputs have changed.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+
+PACKAGES := cli pipelines core kernels
+NATIVE := CMakeLists.txt $(shell find kernels -name '*.cpp' -o -name '*.cu' -o -name '*.h' -o -name '*.cmake')
+
+.PHONY: demo test lint bench install
+
+demo: install
+	$(BIN)/python -m chroma3d.cli.demo
+
+test: install $(VENV)/.dev-tools
+	$(BIN)/pytest
+
+lint: install $(VENV)/.dev-tools $(PACKAGES:%=.mypy-path/chroma3d/%)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python benchmarks/slicing.py
+	$(BIN)/python benchmarks/end_to_end.py
+
+install: $(VENV)/.kernels
+
+$(VENV)/.torch:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python tools/install.py torch
+	@touch $@
+
+$(VENV)/.dependencies: pyproject.toml $(VENV)/.torch
+	$(BIN)/python tools/install.py dependencies
+	@touch $@
+
+$(VENV)/.dev-tools: $(VENV)/.dependencies
+	$(BIN)/python tools/install.py dev-tools
+	@touch $@
+
+# Without build isolation the paths in build/ stay valid, so only changed sources are compiled again.
+$(VENV)/.kernels: $(VENV)/.dependencies $(NATIVE)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --no-build-isolation --no-deps --editable .
+	@touch $@
+
+# mypy cannot follow the mapping from these folders to chroma3d.*, so it gets links.
+.mypy-path/chroma3d/%:
+	mkdir -p $(@D)
+	ln -sfn ../../$* $@
