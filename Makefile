@@ -12,10 +12,10 @@ NATIVE := CMakeLists.txt $(shell find kernels -name '*.cpp' -o -name '*.cu' -o -
 demo: install
 	$(BIN)/python -m chroma3d.cli.demo
 
-test: install $(VENV)/.dev-tools
+test: install
 	$(BIN)/pytest
 
-lint: install $(VENV)/.dev-tools $(PACKAGES:%=.mypy-path/chroma3d/%)
+lint: install $(PACKAGES:%=.mypy-path/chroma3d/%)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -35,10 +35,6 @@ $(VENV)/.torch:
 
 $(VENV)/.dependencies: pyproject.toml $(VENV)/.torch
 	$(BIN)/python tools/install.py dependencies
-	@touch $@
-
-$(VENV)/.dev-tools: $(VENV)/.dependencies
-	$(BIN)/python tools/install.py dev-tools
 	@touch $@
 
 # Without build isolation the paths in build/ stay valid, so only changed sources are compiled again.

@@ -17,11 +17,6 @@ CPU_INDEX = os.environ.get("TORCH_CPU_INDEX", "https://download.pytorch.org/whl/
 IMPATIENT = ["--retries=0", "--timeout=5"]
 
 
-def pip_install(*arguments: str) -> None:
-    if status := subprocess.call([*PIP, "install", *arguments]):
-        sys.exit(status)
-
-
 def has_nvidia_gpu() -> bool:
     tool = shutil.which("nvidia-smi")
     return tool is not None and b"GPU 0" in subprocess.run([tool, "-L"], capture_output=True).stdout
@@ -56,10 +51,10 @@ def main(step: str) -> None:
     dependencies = config["project"]["dependencies"]
     if step == "torch":
         install_cpu_torch(next(line for line in dependencies if re.match(r"torch\b", line)))
-    elif step == "dependencies":
-        pip_install(*dependencies, *config["build-system"]["requires"], "cmake>=3.24", "ninja")
     else:
-        pip_install(*dependencies, *config["project"]["optional-dependencies"]["dev"])
+        build_tools = [*config["build-system"]["requires"], "cmake>=3.24", "ninja"]
+        dev_tools = config["project"]["optional-dependencies"]["dev"]
+        sys.exit(subprocess.call([*PIP, "install", *dependencies, *build_tools, *dev_tools]))
 
 
 if __name__ == "__main__":
