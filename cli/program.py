@@ -75,7 +75,7 @@ def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
         except Chroma3dError as error:
             message, code = str(error), 2 if isinstance(error, InputError) else 1
         except OSError as error:
-            message, code = f"{error.filename or 'cannot go on'}: {error.strerror or error}", 1
+            message, code = f"{error.filename or 'stopped'}: {error.strerror or error}", 1
         except MemoryError:
             message, code = "out of memory; try fewer --threads", 1
         except KeyboardInterrupt:

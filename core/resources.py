@@ -35,7 +35,7 @@ def available_memory(cgroup: Path = _CGROUP) -> int:
 
 def working_memory(header: Header, extra_bytes_per_pixel: int = 0) -> int:
     """Bytes to decode, change and encode a photo. Formats other than JPEG may hold 16 bits and alpha."""
-    bytes_per_pixel = 14 if header.format is PhotoFormat.JPEG else 36
+    bytes_per_pixel = 14 if header.format is PhotoFormat.JPEG else 56 if header.has_alpha else 42
     return header.width * header.height * (bytes_per_pixel + extra_bytes_per_pixel)
 
 

@@ -28,5 +28,5 @@ class WriteSettings(ReadSettings):
     """For every command that writes a changed copy of each photo."""
 
     format: Literal["jpeg", "png", "tiff", "webp"] | None = None  # None: each photo's own
-    quality: int = Field(DEFAULT_QUALITY, ge=1, le=100)
+    quality: int = Field(default=DEFAULT_QUALITY, ge=1, le=100)
     overwrite: bool = False

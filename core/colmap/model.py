@@ -24,7 +24,8 @@ def read_model(folder: Path) -> pycolmap.Reconstruction:
         for form in ("bin", "txt")
     }
     if all(missing.values()):
-        raise InputError(f"{folder}: the COLMAP model lacks {' and '.join(min(missing.values(), key=len))}")
+        fewest = min(missing.values(), key=len)
+        raise InputError(f"{folder}: the COLMAP model lacks {' and '.join(fewest)}")
     try:
         return _read_text(folder) if missing["bin"] else _read_binary(folder)
     except UnicodeDecodeError as error:

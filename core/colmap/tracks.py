@@ -33,7 +33,7 @@ def read_tracks(
         notes.append(
             f"{where}: names hold spaces, which COLMAP misreads in a text model; prefer a binary one"
         )
-    misfits = [i for i, im in images.items() if not same_shape(sizes[i], (im.camera.width, im.camera.height))]
+    misfits = [i for i, im in images.items() if not same_shape(sizes[i], _camera_size(im))]
     if misfits:
         listed = first_few([names[index] for index in misfits])
         notes.append(f"{where}: ignored for photos of another shape than their camera ({listed})")
@@ -49,6 +49,11 @@ def _exists(workspace: Workspace, name: str, index_of: Mapping[str, int]) -> boo
     return portable_name(name) in index_of or (workspace.root / "images" / name).exists()
 
 
+def _camera_size(image: pycolmap.Image) -> tuple[int, int]:
+    assert image.camera is not None  # reading a model links every image to its camera
+    return image.camera.width, image.camera.height
+
+
 def _tracks(images: Mapping[int, pycolmap.Image]) -> Tracks | None:
     photos, points, positions = [], [], []
     for index, image in images.items():
@@ -56,7 +61,7 @@ def _tracks(images: Mapping[int, pycolmap.Image]) -> Tracks | None:
         photos.append(np.full(len(seen), index))
         points.append(np.array([observation.point3D_id for observation in seen], np.uint64))
         xy = np.array([observation.xy for observation in seen]).reshape(-1, 2)
-        positions.append(xy / (image.camera.width, image.camera.height))
+        positions.append(xy / _camera_size(image))
     if not any(map(len, photos)):
         return None
     _, point = np.unique(np.concatenate(points), return_inverse=True)
