@@ -38,10 +38,7 @@ def install_cpu_torch(requirement: str) -> None:
         return
     for source in ([], ["--index-url", CPU_INDEX]):
         for version in cpu_versions(*source)[:3]:  # a user's constraints may rule out the newest
-            if (
-                subprocess.call([*PIP, "install", "--no-deps", *source, requirement, f"torch=={version}"])
-                == 0
-            ):
+            if subprocess.call([*PIP, "install", "--no-deps", *source, f"{requirement},=={version}"]) == 0:
                 return
     print("No CPU build of torch is on offer, so the default build will be installed.", file=sys.stderr)
 

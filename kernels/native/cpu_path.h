@@ -21,7 +21,7 @@ CpuPath cpu_path_named(const std::string& name);
 
 // The `symbol` defined in the namespace of `path`.
 #ifdef CHROMA3D_X86
-#define FOR_CPU_PATH(path, symbol)                    \
+#define FOR_CPU_PATH(path, symbol)                          \
     ((path) == ::chroma3d::CpuPath::avx512 ? avx512::symbol \
      : (path) == ::chroma3d::CpuPath::avx2 ? avx2::symbol   \
                                            : portable::symbol)

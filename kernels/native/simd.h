@@ -17,8 +17,12 @@ namespace {
 
 #ifdef __AVX2__
 
-struct Quad { __m128 v; };
-struct Oct { __m256 v; };
+struct Quad {
+    __m128 v;
+};
+struct Oct {
+    __m256 v;
+};
 
 KERNEL_INLINE Quad quad(float a, float b, float c, float d) { return {_mm_setr_ps(a, b, c, d)}; }
 KERNEL_INLINE Quad quad(float a) { return {_mm_set1_ps(a)}; }
@@ -42,12 +46,16 @@ KERNEL_INLINE Oct multiply_add(Oct a, Oct b, Oct c) { return {_mm256_fmadd_ps(a.
 #ifdef __GNUC__
 using Quad = float __attribute__((vector_size(16)));
 #else
-struct Quad { float a, b, c, d; };
+struct Quad {
+    float a, b, c, d;
+};
 KERNEL_INLINE Quad operator+(Quad p, Quad q) { return {p.a + q.a, p.b + q.b, p.c + q.c, p.d + q.d}; }
 KERNEL_INLINE Quad operator-(Quad p, Quad q) { return {p.a - q.a, p.b - q.b, p.c - q.c, p.d - q.d}; }
 KERNEL_INLINE Quad operator*(Quad p, Quad q) { return {p.a * q.a, p.b * q.b, p.c * q.c, p.d * q.d}; }
 #endif
-struct Oct { Quad low, high; };
+struct Oct {
+    Quad low, high;
+};
 
 KERNEL_INLINE Quad quad(float a, float b, float c, float d) { return Quad{a, b, c, d}; }
 KERNEL_INLINE Quad quad(float a) { return Quad{a, a, a, a}; }

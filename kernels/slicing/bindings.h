@@ -28,7 +28,9 @@ void bind(nanobind::module_& module, void (*forward)(const Forward&, Extra...),
     using Sizes = std::array<int, 7>;
     using Name = const std::string&;
     using WithoutGil = nanobind::call_guard<nanobind::gil_scoped_release>;
-    static constexpr auto shape = [](const Sizes& n) { return Shape{n[0], n[1], n[2], n[3], n[4], n[5], n[6]}; };
+    static constexpr auto shape = [](const Sizes& n) {
+        return Shape{n[0], n[1], n[2], n[3], n[4], n[5], n[6]};
+    };
     static constexpr auto floats = [](uintptr_t address) { return reinterpret_cast<float*>(address); };
     static constexpr auto pixels = [](uintptr_t address) { return reinterpret_cast<void*>(address); };
 
@@ -36,8 +38,8 @@ void bind(nanobind::module_& module, void (*forward)(const Forward&, Extra...),
         "slice_forward",
         [forward](Sizes sizes, uintptr_t grids, uintptr_t images, Name image_type, uintptr_t results,
                   Name result_type, Extra... extra) {
-            forward({shape(sizes), floats(grids), pixels(images), pixel_type_named(image_type), pixels(results),
-                     pixel_type_named(result_type)},
+            forward({shape(sizes), floats(grids), pixels(images), pixel_type_named(image_type),
+                     pixels(results), pixel_type_named(result_type)},
                     extra...);
         },
         WithoutGil());

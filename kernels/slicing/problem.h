@@ -11,7 +11,7 @@ namespace chroma3d::slicing {
 enum class PixelType { uint8, uint16, float32 };
 
 struct Shape {
-    int batch, height, width;           // images [batch, height, width, 3]
+    int batch, height, width;             // images [batch, height, width, 3]
     int channels, levels, rows, columns;  // grids [batch, channels = 12 or 1, levels, rows, columns]
 };
 

@@ -51,7 +51,8 @@ void read_chunk(const Problem& problem, const Workspace& work, int64_t row, int 
     chunk.count = smaller(chunk_size, problem.shape.width - x);
     chunk.x_fractions = work.x_fractions + x;
     with_pixel_type(problem.image_type, [&](auto pixel) {
-        widen(static_cast<const decltype(pixel)*>(problem.images) + 3 * (row + x), 3 * chunk.count, chunk.rgb);
+        widen(static_cast<const decltype(pixel)*>(problem.images) + 3 * (row + x), 3 * chunk.count,
+              chunk.rgb);
     });
     locate(chunk, work.x_entries + x, problem.shape.levels);
 }
@@ -87,7 +88,8 @@ void blend_affine(const Chunk& chunk, const float* table, int64_t plane, float* 
 #endif
     for (; i < count; ++i) {
         const float* entry = table + affine_entry * int64_t(chunk.entries[i]);
-        const Oct red = oct(chunk.rgb[3 * i]), green = oct(chunk.rgb[3 * i + 1]), blue = oct(chunk.rgb[3 * i + 2]);
+        const Oct red = oct(chunk.rgb[3 * i]), green = oct(chunk.rgb[3 * i + 1]),
+                  blue = oct(chunk.rgb[3 * i + 2]);
         const Oct below = transform(entry, plane, red, green, blue);
         const Oct above = transform(entry + affine_entry, plane, red, green, blue);
         const Oct colour = multiply_add(oct(chunk.z_fractions[i]), above - below, below);
@@ -188,7 +190,8 @@ void forward(const Forward& problem, const Strip& strip, const Workspace& work) 
         interpolate(work.top, work.bottom, y_fraction(shape, strip, y), work.table_size, work.table);
         for (int x = 0; x < shape.width; x += chunk_size) {
             read_chunk(problem, work, row, x, chunk);
-            if (shape.channels == affine_channels) blend_affine(chunk, work.table, work.table_size / 4, results);
+            if (shape.channels == affine_channels)
+                blend_affine(chunk, work.table, work.table_size / 4, results);
             else blend_confidence(chunk, work.table, results);
             with_pixel_type(problem.result_type, [&](auto pixel) {
                 auto* to = static_cast<decltype(pixel)*>(problem.results) + outputs * (row + x);

@@ -24,11 +24,11 @@ struct Strip {
 // What one thread needs for a strip. Each table has `table_size` floats.
 struct Workspace {
     int table_size;
-    const int32_t* x_entries;  // [width] the entry of level 0 in each pixel's cell
-    const float* x_fractions;  // [width]
-    const float *top, *bottom;  // the two rows of the grid, as tables
-    float* table;               // scratch: the grid at the current row
-    float* table_grad;          // scratch
+    const int32_t* x_entries;       // [width] the entry of level 0 in each pixel's cell
+    const float* x_fractions;       // [width]
+    const float *top, *bottom;      // the two rows of the grid, as tables
+    float* table;                   // scratch: the grid at the current row
+    float* table_grad;              // scratch
     float *top_grad, *bottom_grad;  // added to
 };
 
@@ -48,8 +48,14 @@ struct RowKernels {
     void (*backward)(const Backward&, const Strip&, const Workspace&);
 };
 
-namespace portable { extern const RowKernels row_kernels; }
-namespace avx2 { extern const RowKernels row_kernels; }
-namespace avx512 { extern const RowKernels row_kernels; }
+namespace portable {
+extern const RowKernels row_kernels;
+}
+namespace avx2 {
+extern const RowKernels row_kernels;
+}
+namespace avx512 {
+extern const RowKernels row_kernels;
+}
 
 }  // namespace chroma3d::slicing

@@ -65,7 +65,8 @@ void for_each_entry(const Shape& shape, GridRow<Vertex> row, Entry* table, Visit
     const int right = shape.columns > 1;
     for (int channel = 0; channel < shape.channels; ++channel)
         for (int level = 0; level < levels; ++level) {
-            Vertex* vertex = row.values + (channel * shape.levels + smaller(level, shape.levels - 1)) * row.stride;
+            Vertex* vertex =
+                row.values + (channel * shape.levels + smaller(level, shape.levels - 1)) * row.stride;
             Entry* entry = table + channel % 4 * plane + channel / 4 + level * entry_size;
             for (int cell = 0; cell < cells; ++cell, entry += levels * entry_size)
                 visit(vertex[cell], vertex[cell + right], entry[0], entry[entry_size / 2]);
@@ -90,12 +91,20 @@ void add_unpacked(const Shape& shape, const float* table_grad, GridRow<float> ro
 // One thread's tables, aligned so that no entry straddles two cache lines.
 class Tables {
   public:
-    explicit Tables(const Shape& shape) : shape_(shape), size_(table_size(shape)), lines_(6 * size_ / 16 + 1) {}
+    explicit Tables(const Shape& shape)
+        : shape_(shape), size_(table_size(shape)), lines_(6 * size_ / 16 + 1) {}
 
     Workspace load(const float* grids, const Plan& plan, const Strip& strip) {
         for (int side = 0; side < 2; ++side) pack(shape_, grid_row(grids, shape_, strip, side), table(side));
-        return {size_,    plan.x_entries.data(), plan.x_fractions.data(), table(0), table(1),
-                table(2), table(3),              table(4),                table(5)};
+        return {size_,
+                plan.x_entries.data(),
+                plan.x_fractions.data(),
+                table(0),
+                table(1),
+                table(2),
+                table(3),
+                table(4),
+                table(5)};
     }
 
   private:
@@ -136,7 +145,8 @@ void cpu_backward(const Backward& problem, CpuPath path, int threads) {
     const int64_t strips = plan.strips.size(), lines = shape.channels * shape.levels;
     std::vector<float> partial_sums(problem.grid_grads ? 2 * strips * lines * shape.columns : 0);
     const auto partial_sum = [&](int64_t index, int side) {
-        return GridRow<float>{partial_sums.data() + (2 * index + side) * lines * shape.columns, shape.columns};
+        return GridRow<float>{partial_sums.data() + (2 * index + side) * lines * shape.columns,
+                              shape.columns};
     };
 
     parallel_for(strips, useful_threads(shape, threads), [&] {

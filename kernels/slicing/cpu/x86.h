@@ -11,8 +11,10 @@ namespace chroma3d::slicing::CPU_PATH {
 KERNEL_INLINE int widen_with_avx2(const uint8_t* from, int count, float* to) {
     int i = 0;
     for (; i + 8 <= count; i += 8) {
-        const __m256i values = _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from + i)));
-        _mm256_storeu_ps(to + i, _mm256_mul_ps(_mm256_cvtepi32_ps(values), _mm256_set1_ps(to_unit<uint8_t>(1))));
+        const __m256i values =
+            _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from + i)));
+        _mm256_storeu_ps(to + i,
+                         _mm256_mul_ps(_mm256_cvtepi32_ps(values), _mm256_set1_ps(to_unit<uint8_t>(1))));
     }
     return i;
 }
@@ -24,13 +26,18 @@ KERNEL_INLINE int locate_with_avx2(Chunk& chunk, const int32_t* x_entries, int l
     const int count = chunk.count;
     int i = 0;
     for (; i + 8 <= count; i += 8) {
-        const auto part = [&](int n) { return _mm256_loadu2_m128(chunk.rgb + 3 * i + n + 12, chunk.rgb + 3 * i + n); };
+        const auto part = [&](int n) {
+            return _mm256_loadu2_m128(chunk.rgb + 3 * i + n + 12, chunk.rgb + 3 * i + n);
+        };
         const __m256 rgbr = part(0), gbrg = part(4), brgb = part(8);
         const __m256 gbgb = _mm256_shuffle_ps(rgbr, gbrg, 0b01'00'10'01);  // of pixels 0 and 1
         const __m256 rgrg = _mm256_shuffle_ps(gbrg, brgb, 0b10'01'11'10);  // of pixels 2 and 3
-        __m256 guide = _mm256_mul_ps(_mm256_shuffle_ps(gbgb, rgrg, 0b11'01'10'00), _mm256_set1_ps(guide_green));
-        guide = _mm256_fmadd_ps(_mm256_shuffle_ps(rgbr, rgrg, 0b10'00'11'00), _mm256_set1_ps(guide_red), guide);
-        guide = _mm256_fmadd_ps(_mm256_shuffle_ps(gbgb, brgb, 0b11'00'11'01), _mm256_set1_ps(guide_blue), guide);
+        __m256 guide =
+            _mm256_mul_ps(_mm256_shuffle_ps(gbgb, rgrg, 0b11'01'10'00), _mm256_set1_ps(guide_green));
+        guide =
+            _mm256_fmadd_ps(_mm256_shuffle_ps(rgbr, rgrg, 0b10'00'11'00), _mm256_set1_ps(guide_red), guide);
+        guide =
+            _mm256_fmadd_ps(_mm256_shuffle_ps(gbgb, brgb, 0b11'00'11'01), _mm256_set1_ps(guide_blue), guide);
         // The maximum returns its second argument when the first is NaN.
         const __m256 z = _mm256_min_ps(_mm256_max_ps(_mm256_mul_ps(guide, top), _mm256_setzero_ps()), top);
         const __m256i cells = _mm256_min_epi32(_mm256_cvttps_epi32(z), last_cell);
@@ -73,7 +80,8 @@ KERNEL_INLINE int blend_with_avx512(const Chunk& chunk, const float* table, int6
         const float* entry = table + affine_entry * int64_t(chunk.entries[i]);
         __m512 sum = _mm512_loadu_ps(entry + 3 * plane);
         for (int k = 0; k < 3; ++k)
-            sum = _mm512_fmadd_ps(_mm512_set1_ps(chunk.rgb[3 * i + k]), _mm512_loadu_ps(entry + k * plane), sum);
+            sum = _mm512_fmadd_ps(_mm512_set1_ps(chunk.rgb[3 * i + k]), _mm512_loadu_ps(entry + k * plane),
+                                  sum);
         return sum;  // left below, step below, left above, step above
     };
     const auto along_guide = [&](int64_t i) {
@@ -92,8 +100,8 @@ KERNEL_INLINE int blend_with_avx512(const Chunk& chunk, const float* table, int6
         const __m512 first = along_guide(i), second = along_guide(i + 2);
         const __m512 lefts = _mm512_shuffle_f32x4(first, second, 0b10'00'10'00);
         const __m512 steps = _mm512_shuffle_f32x4(first, second, 0b11'01'11'01);
-        const __m512 fractions =
-            _mm512_permutexvar_ps(each_four_times, _mm512_castps128_ps512(_mm_loadu_ps(chunk.x_fractions + i)));
+        const __m512 fractions = _mm512_permutexvar_ps(
+            each_four_times, _mm512_castps128_ps512(_mm_loadu_ps(chunk.x_fractions + i)));
         const __m512 colours = _mm512_fmadd_ps(fractions, steps, lefts);
         _mm512_storeu_ps(results + 3 * i, _mm512_permutexvar_ps(without_padding, colours));
     }

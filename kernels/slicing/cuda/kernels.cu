@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(block_size) grid_grad_kernel(const Backward pr
         for (int c = 0; c < C; ++c) {
             float sum = sums[corner][c];
             KERNEL_UNROLL
-            for (int offset = warp_size / 2; offset > 0; offset /= 2) sum += __shfl_xor_sync(whole_warp, sum, offset);
+            for (int offset = warp_size / 2; offset > 0; offset /= 2)
+                sum += __shfl_xor_sync(whole_warp, sum, offset);
             if (lane == c) mine = sum;
         }
         if (lane < C) atomicAdd(corner_grad(problem, tile, corner) + lane, mine);
@@ -46,7 +47,8 @@ __global__ void __launch_bounds__(block_size) grid_grad_kernel(const Backward pr
 }
 
 void check(cudaError_t status) {
-    if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA slicing: ") + cudaGetErrorString(status));
+    if (status != cudaSuccess)
+        throw std::runtime_error(std::string("CUDA slicing: ") + cudaGetErrorString(status));
 }
 
 template <class... Arguments>
@@ -62,7 +64,8 @@ void launch(void (*kernel)(Arguments...), int64_t blocks, uintptr_t stream, Argu
 void forward(const Forward& problem, int device, uintptr_t stream) {
     const bool affine = problem.shape.channels == affine_channels;
     check(cudaSetDevice(device));
-    launch(affine ? forward_kernel<affine_channels> : forward_kernel<1>, pixel_blocks(problem.shape), stream, problem);
+    launch(affine ? forward_kernel<affine_channels> : forward_kernel<1>, pixel_blocks(problem.shape), stream,
+           problem);
 }
 
 void backward(const Backward& problem, int device, uintptr_t stream) {

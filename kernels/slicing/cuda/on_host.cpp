@@ -33,7 +33,8 @@ void forward_on_host(const Forward& problem) {
 
 void backward_on_host(const Backward& problem) {
     const bool affine = problem.shape.channels == affine_channels;
-    if (problem.image_grads) for_each_thread(affine ? image_grad_thread<affine_channels> : image_grad_thread<1>, problem);
+    if (problem.image_grads)
+        for_each_thread(affine ? image_grad_thread<affine_channels> : image_grad_thread<1>, problem);
     if (problem.grid_grads) (affine ? grid_grad<affine_channels> : grid_grad<1>)(problem);
 }
 

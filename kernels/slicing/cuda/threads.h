@@ -65,7 +65,9 @@ KERNEL_INLINE void write_value(void* results, PixelType type, int64_t index, flo
 
 // Channel c of a grid adds `value * factor` to one output.
 template <int C>
-KERNEL_INLINE float factor(const Colour& colour, int c) { return C == affine_channels ? colour.values[c % 4] : 1.0f; }
+KERNEL_INLINE float factor(const Colour& colour, int c) {
+    return C == affine_channels ? colour.values[c % 4] : 1.0f;
+}
 KERNEL_INLINE constexpr int output_of(int c) { return c / 4; }
 
 // ---- A thread per pixel: the result, and the image's gradient. A warp takes 32 pixels of a row.
@@ -80,7 +82,8 @@ struct Sample {
 
 // False if the thread lies outside its image.
 KERNEL_INLINE bool find_pixel(const Shape& shape, int block, int thread, Sample& at) {
-    const int across = int(divide_up(shape.width, warp_size)), down = int(divide_up(shape.height, block_warps));
+    const int across = int(divide_up(shape.width, warp_size)),
+              down = int(divide_up(shape.height, block_warps));
     at.image = block / across / down;
     at.y = block / across % down * block_warps + thread / warp_size;
     at.x = block % across * warp_size + thread % warp_size;
@@ -132,7 +135,8 @@ KERNEL_INLINE void forward_thread(const Forward& problem, int block, int thread)
     KERNEL_UNROLL
     for (int c = 0; c < C; ++c) result[output_of(c)] += local.values[c] * factor<C>(colour, c);
     KERNEL_UNROLL
-    for (int o = 0; o < outputs; ++o) write_value(problem.results, problem.result_type, outputs * index + o, result[o]);
+    for (int o = 0; o < outputs; ++o)
+        write_value(problem.results, problem.result_type, outputs * index + o, result[o]);
 }
 
 // A colour acts on its result twice: through the matrix, and by moving the guide.
@@ -216,7 +220,8 @@ KERNEL_INLINE bool sum_lane(const Backward& problem, const Tile& tile, int lane,
         if (level_weight > 0.0f) {
             touched = true;
             const float y_fraction = pixel_position(y, shape.height, shape.rows) - float(tile.cell_y);
-            const float x_fraction = pixel_position(tile.left + x, shape.width, shape.columns) - float(tile.cell_x);
+            const float x_fraction =
+                pixel_position(tile.left + x, shape.width, shape.columns) - float(tile.cell_x);
             KERNEL_UNROLL
             for (int c = 0; c < C; ++c) {
                 const float grad = problem.result_grads[result_channels(C) * index + output_of(c)];
@@ -234,7 +239,8 @@ KERNEL_INLINE bool sum_lane(const Backward& problem, const Tile& tile, int lane,
 
 // Where the sums of one corner belong.
 KERNEL_INLINE float* corner_grad(const Backward& problem, const Tile& tile, int corner) {
-    const int64_t vertex = corner_index(problem.shape, tile.image, tile.cell_y, tile.cell_x, corner) + tile.level;
+    const int64_t vertex =
+        corner_index(problem.shape, tile.image, tile.cell_y, tile.cell_x, corner) + tile.level;
     return problem.grid_grads + vertex * problem.shape.channels;
 }
 
