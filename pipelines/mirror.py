@@ -192,6 +192,7 @@ def open_mirror(
 
     above = {source.path.parents[up] for source in sources for up in range(source.name.count("/") + 1)}
     folders = [collection.root, *sorted(folder for folder in above if folder.is_symlink())]
+    folders += [collection.masks] if collection.masks else []
     own_records = [path for path in inputs if records.exists() and path.parent.samefile(records)]
     for place in (out, records):
         check_apart(place, folders, files + [path for path in inputs if path not in own_records])

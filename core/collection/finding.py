@@ -35,6 +35,7 @@ class Collection:
     photos: tuple[Entry, ...]  # in natural order, at least one
     excluded: tuple[str, ...]
     workspace: Workspace | None
+    masks: Path | None
     notes: tuple[str, ...]  # what the user should know, a line each
 
     def find(self, path: Path) -> Entry | None:
@@ -70,7 +71,7 @@ def find_photos(root: Path, exclude: Sequence[str] = (), masks: Path | None = No
         notes.append(f"{masks}: has no mask for {first_few(bare)}, so all their pixels count")
     photos = tuple(Entry(name, folder / name, mask_of.get(name)) for name in names)
     return Collection(
-        root, photos, tuple(name for name in found if name in excluded), workspace, tuple(notes)
+        root, photos, tuple(name for name in found if name in excluded), workspace, masks, tuple(notes)
     )
 
 

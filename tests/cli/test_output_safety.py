@@ -67,6 +67,11 @@ def test_a_reference_among_old_results_is_safe(tmp_path):
     assert_refused(tmp_path, "out", "contains the input", ("harmonize", "trip/photos", "--ref", "out/b.jpg"))
 
 
+def test_the_masks_are_input_too(tmp_path):
+    save(tmp_path / "masks/a.png", shot(0))
+    assert_refused(tmp_path, "masks/out", "lies inside", ("harmonize", "trip/photos", "--masks", "masks"))
+
+
 @posix_only
 def test_links_do_not_hide_an_overlap(photos, tmp_path):
     (tmp_path / "link").symlink_to(photos)
