@@ -1,0 +1,1 @@
+"""A Gaussian-splat scene: what it holds, and how it is stored."""

@@ -1,0 +1,24 @@
+"""Photos with their cameras, and the points that they see: what a scene is fitted to."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...kernels.rasterize.inputs import Camera
+
+
+@dataclass(frozen=True)
+class View:
+    """An undistorted photo, at its camera's size."""
+
+    name: str
+    camera: Camera
+    rgb: np.ndarray  # [h, w, 3] uint8
+    valid: np.ndarray | None = None  # [h, w] bool, False where masked or outside the photo
+
+
+@dataclass(frozen=True)
+class Capture:
+    views: tuple[View, ...]
+    points: np.ndarray  # [P, 3] float32; may be empty
+    seen: tuple[np.ndarray, ...]  # for each view, the indices of the points that it sees
