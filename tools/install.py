@@ -13,6 +13,7 @@ import tomllib
 from pathlib import Path
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+INSTALL = [*PIP, "install", "--no-compile"]  # Python compiles the few modules that are used, on import
 CPU_INDEX = os.environ.get("TORCH_CPU_INDEX", "https://download.pytorch.org/whl/cpu")
 IMPATIENT = ["--retries=0", "--timeout=5"]
 
@@ -38,7 +39,7 @@ def install_cpu_torch(requirement: str) -> None:
         return
     for source in ([], ["--index-url", CPU_INDEX]):
         for version in cpu_versions(*source)[:3]:  # a user's constraints may rule out the newest
-            if subprocess.call([*PIP, "install", "--no-deps", *source, f"{requirement},=={version}"]) == 0:
+            if subprocess.call([*INSTALL, "--no-deps", *source, f"{requirement},=={version}"]) == 0:
                 return
     print("No CPU build of torch is on offer, so the default build will be installed.", file=sys.stderr)
 
@@ -51,7 +52,7 @@ def main(step: str) -> None:
     else:
         build_tools = [*config["build-system"]["requires"], "cmake>=3.24", "ninja"]
         dev_tools = config["project"]["optional-dependencies"]["dev"]
-        sys.exit(subprocess.call([*PIP, "install", *dependencies, *build_tools, *dev_tools]))
+        sys.exit(subprocess.call([*INSTALL, *dependencies, *build_tools, *dev_tools]))
 
 
 if __name__ == "__main__":
