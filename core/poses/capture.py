@@ -1,0 +1,108 @@
+"""From a model and its photos to the views that a scene is fitted to."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+import pycolmap
+import torch
+
+from ...kernels.rasterize.inputs import Camera
+from ..collection.finding import Entry
+from ..collection.pairing import same_shape
+from ..errors import InputError
+from ..photos.formats import DEFAULT_MAX_PIXELS
+from ..photos.photo import Header
+from ..photos.reading import read_header
+from ..photos.thumbnail import read_thumbnail
+from ..resources import MemoryBudget, working_memory
+from ..scene.views import Capture, View
+from ..workers import Workers
+from .model import camera_of, centres, points_of, posed_images, sightings
+from .undistortion import Undistortion
+
+Recolour = Callable[[str, np.ndarray], np.ndarray]
+
+MAX_OFFSET = 1000  # scene sizes from the origin; beyond, float32 errs by a twentieth of a pixel and more
+
+
+def load_capture(
+    model: pycolmap.Reconstruction,
+    entries: Sequence[Entry],
+    long_side: int,
+    *,
+    workers: Workers,
+    recolour: Recolour | None = None,
+    max_pixels: int = DEFAULT_MAX_PIXELS,
+) -> tuple[Capture, np.ndarray]:
+    """A view for each entry that has a pose, in their order, and the [3] float64 shift.
+
+    The capture's coordinates are the model's minus the shift, which is zero unless they are huge.
+    `recolour(name, rgb)` gets the whole photo, reduced but still distorted, and returns uint8 or uint16.
+    """
+    images = posed_images(model, [entry.name for entry in entries])
+    headers = {index: _checked_header(entries[index], image, max_pixels) for index, image in images.items()}
+    ids, xyz = points_of(model)
+    shift = _shift(centres(images.values()), xyz)
+    budget = MemoryBudget()
+
+    @lru_cache(maxsize=4)
+    def undistortion(camera_id: int, width: int, height: int) -> Undistortion:
+        return Undistortion.of(model.camera(camera_id), width, height)
+
+    def load(index: int) -> View:
+        entry, image = entries[index], images[index]
+        with budget.reserve(working_memory(headers[index])):
+            photo = read_thumbnail(entry.path, long_side, entry.mask, max_pixels)
+        height, width, _ = photo.rgb.shape
+        pinhole = undistortion(image.camera_id, width, height)
+        rgb, valid = pinhole.apply(recolour(entry.name, photo.rgb) if recolour else photo.rgb, photo.valid)
+        camera = Camera(_world_to_camera(image, shift), *pinhole.intrinsics, width, height)
+        return View(entry.name, camera, _eight_bit(rgb), valid)
+
+    views = tuple(workers.map(load, list(images), "Loading views"))
+    seen = tuple(np.flatnonzero(np.isin(ids, sightings(image)[0])) for image in images.values())
+    return Capture(views, (xyz - shift).astype(np.float32), seen), shift
+
+
+def _checked_header(entry: Entry, image: pycolmap.Image, max_pixels: int) -> Header:
+    header, lens = read_header(entry.path, max_pixels), camera_of(image)
+    if lens.is_spherical():
+        raise InputError(
+            f"{entry.path}: its camera is a panorama ({lens.model_name}); cut it into flat views"
+        )
+    numbers = np.concatenate([lens.params, image.cam_from_world().matrix().ravel()])
+    if (
+        not np.isfinite(numbers).all()
+        or min(lens.focal_length_x, lens.focal_length_y, lens.width, lens.height) <= 0
+    ):
+        raise InputError(
+            f"{entry.path}: its camera in the COLMAP model has an impossible pose or focal length"
+        )
+    size = header.width, header.height
+    if not same_shape(size, (lens.width, lens.height)):
+        cause = "turned" if same_shape(size, (lens.height, lens.width)) else "cropped or replaced"
+        raise InputError(
+            f"{entry.path}: is stored as {size[0]} x {size[1]}, but its camera is {lens.width} x {lens.height}; "
+            f"was it {cause} after the model was made?"
+        )
+    return header
+
+
+def _shift(cameras: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """[3]: a round position inside the scene if float32 cannot hold its coordinates, else zeros."""
+    middle = np.median(points if len(points) else cameras, axis=0)
+    size = float(np.median(np.linalg.norm(cameras - middle, axis=1))) or 1.0
+    if np.abs(middle).max() <= MAX_OFFSET * size:
+        return np.zeros(3)
+    return middle.round(-int(np.floor(np.log10(size))))
+
+
+def _world_to_camera(image: pycolmap.Image, shift: np.ndarray) -> torch.Tensor:
+    matrix = np.vstack([image.cam_from_world().matrix(), [0, 0, 0, 1]])
+    matrix[:3, 3] += matrix[:3, :3] @ shift
+    return torch.from_numpy(matrix.astype(np.float32))
+
+
+def _eight_bit(rgb: np.ndarray) -> np.ndarray:
+    return rgb if rgb.dtype == np.uint8 else ((rgb.astype(np.uint32) + 128) // 257).astype(np.uint8)

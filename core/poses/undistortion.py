@@ -1,0 +1,63 @@
+"""From a photo through any of COLMAP's lenses to the same photo through a pinhole."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import pycolmap
+
+NEGLIGIBLE_SHIFT = 0.05  # pixels; resampling for less would only blur
+
+
+@dataclass(frozen=True)
+class Undistortion:
+    """The pinhole keeps the lens's size, focal lengths and principal point."""
+
+    intrinsics: tuple[float, float, float, float]  # fx, fy, cx, cy
+    source_xy: np.ndarray | None = None  # [h, w, 2] float32, as cv2.remap takes it; None if nothing moves
+    covered: np.ndarray | None = None  # [h, w] bool: where the photo reaches
+
+    @classmethod
+    def of(cls, lens: pycolmap.Camera, width: int, height: int) -> "Undistortion":
+        """For a copy of the lens's photo at this size."""
+        scale = np.array([width / lens.width, height / lens.height])
+        focal = np.array([lens.focal_length_x, lens.focal_length_y]) * scale
+        centre = np.array([lens.principal_point_x, lens.principal_point_y]) * scale
+        intrinsics = float(focal[0]), float(focal[1]), float(centre[0]), float(centre[1])
+        if lens.model_name in ("PINHOLE", "SIMPLE_PINHOLE"):
+            return cls(intrinsics)
+
+        pixels = np.dstack(np.meshgrid(np.arange(width), np.arange(height))) + 0.5
+        rays = np.dstack([(pixels - centre) / focal, np.ones((height, width))])
+        source = lens.img_from_cam(rays.reshape(-1, 3)).reshape(height, width, 2) * scale
+        source = np.nan_to_num(source, nan=-1, posinf=-1, neginf=-1)
+        if np.abs(source - pixels).max() < NEGLIGIBLE_SHIFT:
+            return cls(intrinsics)
+        inside = ((source >= 0) & (source <= (width, height))).all(axis=2)
+        return cls(intrinsics, (source - 0.5).astype(np.float32), inside & _unfolded(source))
+
+    def apply(self, rgb: np.ndarray, valid: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
+        """[h, w, 3] and its [h, w] bool mask. A pixel stays valid only if all that it mixes was."""
+        if self.source_xy is None or self.covered is None:
+            return rgb, valid
+        x, y = self.source_xy[..., 0], self.source_xy[..., 1]
+        kept = self.covered
+        if valid is not None:
+            near_ignored = cv2.dilate(
+                (~valid).astype(np.float32), np.ones((3, 3), np.uint8)
+            )  # the cubic's reach
+            kept = kept & (
+                cv2.remap(near_ignored, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE) == 0
+            )
+        return cv2.remap(
+            rgb, x, y, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE
+        ), None if kept.all() else kept
+
+
+def _unfolded(source: np.ndarray) -> np.ndarray:
+    """[h, w] bool. Beyond the field it was fitted to, a distortion polynomial turns back into the photo."""
+    if min(source.shape[:2]) < 2:
+        return np.ones(source.shape[:2], bool)
+    down, right = np.gradient(source, axis=(0, 1))
+    determinant = right[..., 0] * down[..., 1] - right[..., 1] * down[..., 0]
+    return (determinant > 0) & (right[..., 0] + down[..., 1] > 0)
