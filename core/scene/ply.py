@@ -1,0 +1,143 @@
+"""The standard 3DGS PLY: log scales, logit opacities, quaternions with w first, harmonics by channel."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import plyfile
+import torch
+from numpy.lib.recfunctions import structured_to_unstructured
+
+from ...kernels.rasterize.inputs import Splats
+from ..errors import InputError
+from ..wording import first_few
+
+Shift = tuple[float, float, float]  # a position in the scene = that in the user's frame - shift
+NO_SHIFT: Shift = (0.0, 0.0, 0.0)
+
+_POSITION, _NORMAL = ["x", "y", "z"], ["nx", "ny", "nz"]
+_DC = [f"f_dc_{index}" for index in range(3)]
+_SCALE = [f"scale_{index}" for index in range(3)]
+_ROTATION = [f"rot_{index}" for index in range(4)]
+_REST_SIZES = (0, 3, 8, 15, 24)  # coefficients per channel, for degree 0 to 4
+_SHIFT_COMMENT = "chroma3d shift "
+_SATURATED_LOGIT = 20.0  # editors write an opacity of exactly 1 as infinity
+_FLAT_LOG_SCALE = -20.0
+_FAR_FROM_ORIGIN = 1e4  # beyond this, float32 is coarser than a millimetre
+
+
+def write_ply(path: Path, splats: Splats, shift: Shift = NO_SHIFT) -> None:
+    """Always with 45 higher harmonics and with normals, in the original's order: some viewers need that."""
+    splats = splats.map(lambda tensor: tensor.detach().cpu())
+    rest = torch.nn.functional.pad(splats.sh_rest, (0, 0, 0, 15 - splats.sh_rest.shape[1]))
+    columns = [
+        splats.means,
+        torch.zeros_like(splats.means),
+        splats.sh_dc,
+        rest.transpose(1, 2).flatten(1),
+        splats.opacity_logits[:, None],
+        splats.log_scales,
+        torch.nn.functional.normalize(splats.quats_wxyz, dim=1),
+    ]
+    names = [*_POSITION, *_NORMAL, *_DC, *_rest_names(15), "opacity", *_SCALE, *_ROTATION]
+    rows = torch.cat(columns, dim=1).numpy().view([(name, np.float32) for name in names])[:, 0]
+    comments = [_SHIFT_COMMENT + " ".join(repr(float(value)) for value in shift)] if any(shift) else []
+    vertices = plyfile.PlyElement.describe(rows, "vertex")
+    plyfile.PlyData([vertices], byte_order="<", comments=comments).write(path)
+
+
+def read_ply(path: Path) -> tuple[Splats, Shift]:
+    """Any trainer's Gaussians. Harmonics end at the last degree that is used, and at 3."""
+    rows, comments = _read_vertices(path)
+
+    def table(names: list[str], dtype: type = np.float32) -> np.ndarray:
+        if not (names and len(rows)):
+            return np.zeros((len(rows), len(names)), dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.array(structured_to_unstructured(rows[names]), dtype, order="C")
+
+    present = rows.dtype.names or ()
+    rest_size = _check_properties(path, rows)
+    rest = table(_rest_names(rest_size)).reshape(len(rows), 3, rest_size).transpose(0, 2, 1)
+    used = next(size for size in _REST_SIZES if not rest[:, size:15].any())
+    log_scales = np.full((len(rows), 3), _FLAT_LOG_SCALE, np.float32)  # 2DGS has no third scale
+    scales = [name for name in _SCALE if name in present]
+    log_scales[:, : len(scales)] = np.maximum(table(scales), np.log(np.finfo(np.float32).tiny))
+
+    positions = table(_POSITION, np.float64)
+    moved = _rounded_centre(positions) if rows.dtype["x"].itemsize == 8 else np.zeros(3)
+    with np.errstate(over="ignore"):
+        means = (positions - moved).astype(np.float32)
+    opacity_logits = np.nan_to_num(
+        table(["opacity"])[:, 0], nan=np.nan, posinf=_SATURATED_LOGIT, neginf=-_SATURATED_LOGIT
+    )
+    arrays = means, table(_ROTATION), log_scales, opacity_logits, table(_DC), rest[:, :used].copy()
+    x, y, z = (_recorded_shift(path, comments) + moved).tolist()
+    return Splats(*map(torch.from_numpy, arrays)), (x, y, z)
+
+
+def usable(splats: Splats) -> torch.Tensor:
+    """[G] bool, False where a value is not a number. Trainers do leave a few such Gaussians behind."""
+    single = splats.opacity_logits + splats.sh_rest.sum(dim=(1, 2))
+    several = torch.cat([splats.means, splats.quats_wxyz, splats.log_scales, splats.sh_dc], dim=1)
+    return (single + several.sum(dim=1)).isfinite()
+
+
+def seems_activated(splats: Splats) -> bool:
+    """Whether opacities and scales look like plain values where logits and logarithms belong."""
+    opacities = splats.opacity_logits
+    return len(splats) > 100 and bool(
+        ((opacities >= 0) & (opacities <= 1)).all() & (splats.log_scales > 0).all()
+    )
+
+
+def _rest_names(size: int) -> list[str]:
+    return [f"f_rest_{index}" for index in range(3 * size)]
+
+
+def _read_vertices(path: Path) -> tuple[np.ndarray, list[str]]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ply = plyfile.PlyData.read(path)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except (plyfile.PlyParseError, ValueError, OverflowError, MemoryError) as error:
+        raise InputError(f"{path}: damaged, or not a PLY file ({error})") from error
+    if "chunk" in ply:
+        raise InputError(f"{path}: is a compressed PLY; export it as an uncompressed one")
+    if "vertex" not in ply:
+        raise InputError(f"{path}: holds no Gaussians (it has no vertex element)")
+    return ply["vertex"].data, ply.comments
+
+
+def _check_properties(path: Path, rows: np.ndarray) -> int:
+    """The number of higher harmonics per channel."""
+    numbers = {name for name in rows.dtype.names or () if rows.dtype[name].kind in "fiu"}
+    if not numbers & {*_DC, *_SCALE, *_ROTATION}:
+        raise InputError(f"{path}: is a plain point cloud or a mesh, not a Gaussian-splat scene")
+    rest_count = sum(name.startswith("f_rest_") for name in numbers)
+    rest_size = next((size for size in _REST_SIZES if 3 * size >= rest_count), None)
+    if rest_size is None:
+        raise InputError(f"{path}: has {rest_count} f_rest properties, which is more than degree 4")
+    needed = [*_POSITION, *_DC, "opacity", *_SCALE[:2], *_ROTATION, *_rest_names(rest_size)]
+    if missing := [name for name in needed if name not in numbers]:
+        raise InputError(f"{path}: not a standard Gaussian-splat PLY: it lacks {first_few(missing)}")
+    return rest_size
+
+
+def _recorded_shift(path: Path, comments: list[str]) -> np.ndarray:
+    for comment in comments:
+        if comment.startswith(_SHIFT_COMMENT):
+            try:
+                return np.asarray_chkfinite(comment.removeprefix(_SHIFT_COMMENT).split(), float).reshape(3)
+            except ValueError as error:
+                raise InputError(f"{path}: damaged (the comment `{comment}` needs three numbers)") from error
+    return np.zeros(3)
+
+
+def _rounded_centre(positions: np.ndarray) -> np.ndarray:
+    """[3]: what to subtract from [G, 3] doubles, so that float32 keeps their detail. Usually zero."""
+    sample = positions[:: len(positions) // 1000 + 1]
+    sample = sample[np.isfinite(sample).all(axis=1)]
+    centre = np.median(sample, axis=0).round() if len(sample) else np.zeros(3)
+    return centre if np.abs(centre).max() > _FAR_FROM_ORIGIN else np.zeros(3)

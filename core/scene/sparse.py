@@ -1,0 +1,38 @@
+"""A scene's cameras as a COLMAP model, for other tools."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import pycolmap
+import torch
+
+from ...kernels.rasterize.inputs import SH_DC, Camera, Splats
+
+_MOST_POINTS = 10_000
+
+
+def encode_sparse(cameras: Mapping[str, Camera], splats: Splats) -> dict[str, bytes]:
+    """A binary model's files by name. Its points are a sample of the solid Gaussians, without tracks."""
+    model = pycolmap.Reconstruction()
+    for number, (name, camera) in enumerate(cameras.items(), 1):
+        intrinsics = [camera.fx, camera.fy, camera.cx, camera.cy]
+        model.add_camera_with_trivial_rig(
+            pycolmap.Camera(
+                model="PINHOLE", width=camera.width, height=camera.height, params=intrinsics, camera_id=number
+            )
+        )
+        pose = pycolmap.Rigid3d(camera.world_to_camera[:3].detach().cpu().double().numpy())
+        pose.rotation.normalize()
+        image = pycolmap.Image(name=name.encode(errors="replace").decode(), camera_id=number, image_id=number)
+        model.add_image_with_trivial_frame(image, pose)
+
+    solid = torch.nonzero(splats.opacity_logits > 0)[:, 0]
+    sample = solid[:: len(solid) // _MOST_POINTS + 1]
+    colours = ((SH_DC * splats.sh_dc[sample] + 0.5).clamp(0, 1) * 255).round().numpy().astype(np.uint8)
+    for position, colour in zip(splats.means[sample].double().numpy(), colours, strict=True):
+        model.add_point3D(position, pycolmap.Track(), colour)
+    with tempfile.TemporaryDirectory() as scratch:
+        model.write_binary(scratch)
+        return {path.name: path.read_bytes() for path in sorted(Path(scratch).iterdir())}
