@@ -7,16 +7,9 @@ does not repeat. The canvas is [h, w, 3] float32 RGB in 0..1, and lengths are fr
 import cv2
 import numpy as np
 
+from .paint import WALLS, box, fill, noise
+
 WATERLINE = 0.76
-WALLS = (
-    np.array(
-        [
-            [226, 164, 62], [204, 88, 66], [232, 214, 180], [92, 142, 176], [222, 132, 108],
-            [126, 164, 132], [236, 196, 112], [168, 74, 84], [206, 208, 204], [214, 118, 54],
-        ]
-    )
-    / 255
-)  # fmt: skip
 
 
 def draw_harbour(seed: int = 0, width: int = 1600, height: int = 600) -> np.ndarray:
@@ -28,7 +21,7 @@ def draw_harbour(seed: int = 0, width: int = 1600, height: int = 600) -> np.ndar
     for ground, size in ((0.51, 0.075), (0.61, 0.10), (WATERLINE - 0.025, 0.135)):
         _paint_street(rng, canvas, ground, size)
     _paint_quay(rng, canvas)
-    weathering = 0.045 * _noise(rng, width, height, cell=0.03, falloff=0.9)
+    weathering = 0.045 * noise(rng, width, height, cell=0.03, falloff=0.9)
     town = np.clip((np.linspace(0, 1, height) - 0.28) * 8, 0, 1)[:, None]
     canvas *= (1 + weathering * town)[..., None]
     _paint_water(rng, canvas)
@@ -37,32 +30,10 @@ def draw_harbour(seed: int = 0, width: int = 1600, height: int = 600) -> np.ndar
     return np.rint(np.clip(cv2.GaussianBlur(canvas, (0, 0), 0.6), 0, 1) * 255).astype(np.uint8)
 
 
-def _noise(
-    rng: np.random.Generator, width: int, height: int, cell: float, falloff: float = 0.55, stretch: float = 1
-) -> np.ndarray:
-    """[height, width] fractal noise of unit variance, whose largest blobs are `cell` tall."""
-    total = np.zeros((height, width), np.float32)
-    for octave in range(5):
-        rows = min(2**octave / cell, height)
-        shape = (int(rows) + 2, int(rows * width / height / stretch) + 2)
-        blobs = rng.standard_normal(shape, np.float32)
-        total += falloff**octave * cv2.resize(blobs, (width, height), interpolation=cv2.INTER_CUBIC)
-    return total / total.std()
-
-
-def _fill(canvas: np.ndarray, corners: list[tuple[float, float]], colour: np.ndarray | tuple) -> None:
-    points = np.rint(np.array(corners) * len(canvas)).astype(np.int32)
-    cv2.fillPoly(canvas, [points], [float(channel) for channel in colour])
-
-
-def _box(canvas: np.ndarray, x: float, y: float, w: float, h: float, colour: np.ndarray | tuple) -> None:
-    _fill(canvas, [(x, y), (x + w, y), (x + w, y + h), (x, y + h)], colour)
-
-
 def _sky(rng: np.random.Generator, width: int, height: int) -> np.ndarray:
     down = np.clip(np.linspace(0, 2.6, height), 0, 1)[:, None, None]
     clear = (1 - down) * (0.30, 0.52, 0.80) + down * (0.84, 0.85, 0.83)
-    cloud = np.clip(0.55 * _noise(rng, width, height, cell=0.12, stretch=3) - 0.1, 0, 0.9)[..., None]
+    cloud = np.clip(0.55 * noise(rng, width, height, cell=0.12, stretch=3) - 0.1, 0, 0.9)[..., None]
     return ((1 - cloud) * clear + cloud * (0.95, 0.93, 0.90)).astype(np.float32)
 
 
@@ -70,9 +41,9 @@ def _paint_hill(
     rng: np.random.Generator, canvas: np.ndarray, crest: float, colour: tuple, roughness: float
 ) -> None:
     height, width = canvas.shape[:2]
-    ridge = crest + 0.04 * _noise(rng, width, height, cell=0.45, falloff=0.5)[0]
+    ridge = crest + 0.04 * noise(rng, width, height, cell=0.45, falloff=0.5)[0]
     below = np.linspace(0, 1, height)[:, None] > ridge
-    shade = 1 + roughness * _noise(rng, width, height, cell=0.07, falloff=0.85)
+    shade = 1 + roughness * noise(rng, width, height, cell=0.07, falloff=0.85)
     canvas[below] = shade[below][:, None] * colour
 
 
@@ -85,7 +56,7 @@ def _paint_street(rng: np.random.Generator, canvas: np.ndarray, ground: float, s
         else:
             _paint_house(rng, canvas, x, ground, width, size * rng.uniform(0.8, 1.4))
         x += width
-    _box(canvas, 0, ground, x, 0.012, (0.52, 0.47, 0.40))
+    box(canvas, 0, ground, x, 0.012, (0.52, 0.47, 0.40))
     for x in trees:
         _paint_tree(rng, canvas, x, ground, size)
 
@@ -95,17 +66,15 @@ def _paint_house(
 ) -> None:
     wall = WALLS[rng.integers(len(WALLS))] * rng.uniform(0.88, 1.0)
     top, front = ground - height, 0.88 * width
-    _box(canvas, x, top, width, height, 0.62 * wall)
-    _box(canvas, x, top, front, height, wall)
-    _box(canvas, x, top, width, 0.04 * height, 0.5 * wall)
+    box(canvas, x, top, width, height, 0.62 * wall)
+    box(canvas, x, top, front, height, wall)
+    box(canvas, x, top, width, 0.04 * height, 0.5 * wall)
 
     tiles = np.array((0.62, 0.30, 0.20) if rng.random() < 0.7 else (0.30, 0.31, 0.36)) * rng.uniform(0.8, 1.1)
     rise, inset = width * rng.uniform(0.16, 0.36), width * rng.choice([0.15, 0.25, 0.5])
-    _box(canvas, x + width * rng.uniform(0.2, 0.7), top - 1.2 * rise, 0.07 * width, rise, 0.7 * wall)
+    box(canvas, x + width * rng.uniform(0.2, 0.7), top - 1.2 * rise, 0.07 * width, rise, 0.7 * wall)
     left, right = x - 0.003, x + width + 0.003
-    _fill(
-        canvas, [(left, top), (x + inset, top - rise), (x + width - inset, top - rise), (right, top)], tiles
-    )
+    fill(canvas, [(left, top), (x + inset, top - rise), (x + width - inset, top - rise), (right, top)], tiles)
 
     columns, floors = rng.integers(2, 4), rng.integers(3, 5)
     bay, storey = front / (columns + 0.3), height / (floors + 0.3)
@@ -113,15 +82,15 @@ def _paint_house(
     for floor, column in np.ndindex(floors, columns):
         u, v, w, h = x + bay * (column + 0.46), top + storey * (floor + 0.45), 0.38 * bay, 0.55 * storey
         if rng.random() < 0.45:
-            _box(canvas, u - 0.45 * w, v, 1.9 * w, h, shutters)
-        _box(canvas, u - 0.002, v - 0.002, w + 0.004, h + 0.004, (0.90, 0.88, 0.83))
-        _box(canvas, u, v, w, h, np.array((0.13, 0.17, 0.22)) * rng.uniform(0.5, 2.4))
+            box(canvas, u - 0.45 * w, v, 1.9 * w, h, shutters)
+        box(canvas, u - 0.002, v - 0.002, w + 0.004, h + 0.004, (0.90, 0.88, 0.83))
+        box(canvas, u, v, w, h, np.array((0.13, 0.17, 0.22)) * rng.uniform(0.5, 2.4))
         if rng.random() < 0.25:
-            _box(canvas, u - 0.2 * w, v + 0.85 * h, 1.4 * w, 0.25 * h, WALLS[rng.integers(len(WALLS))] ** 2)
+            box(canvas, u - 0.2 * w, v + 0.85 * h, 1.4 * w, 0.25 * h, WALLS[rng.integers(len(WALLS))] ** 2)
 
 
 def _paint_tree(rng: np.random.Generator, canvas: np.ndarray, x: float, ground: float, size: float) -> None:
-    _box(canvas, x - 0.03 * size, ground - 0.5 * size, 0.06 * size, 0.5 * size, (0.25, 0.18, 0.12))
+    box(canvas, x - 0.03 * size, ground - 0.5 * size, 0.06 * size, 0.5 * size, (0.25, 0.18, 0.12))
     green = np.array((rng.uniform(0.22, 0.40), 0.44, 0.17))
     for dx, dy in np.clip(rng.normal(0, 0.17, (220, 2)), -0.36, 0.36):
         centre = (round((x + dx * size) * len(canvas)), round((ground + (dy - 0.6) * size) * len(canvas)))
@@ -132,13 +101,13 @@ def _paint_tree(rng: np.random.Generator, canvas: np.ndarray, x: float, ground: 
 def _paint_quay(rng: np.random.Generator, canvas: np.ndarray) -> None:
     for y in (WATERLINE - 0.024, WATERLINE - 0.012):
         for x in np.arange(-rng.uniform(0, 0.03), canvas.shape[1] / len(canvas), 0.03):
-            _box(canvas, x, y, 0.03, 0.012, np.array((0.58, 0.54, 0.48)) * rng.uniform(0.6, 1.15))
+            box(canvas, x, y, 0.03, 0.012, np.array((0.58, 0.54, 0.48)) * rng.uniform(0.6, 1.15))
 
 
 def _paint_water(rng: np.random.Generator, canvas: np.ndarray) -> None:
     height, width = canvas.shape[:2]
     shore = round(WATERLINE * height)
-    ripples = _noise(rng, width, height, cell=0.012, stretch=7)[shore:]
+    ripples = noise(rng, width, height, cell=0.012, stretch=7)[shore:]
     y, x = np.mgrid[: height - shore, :width].astype(np.float32)
     sway = ripples * (0.002 * height + 0.04 * y)
     mirror = cv2.remap(canvas, x + sway, shore - 1.2 * y + sway, cv2.INTER_LINEAR, None, cv2.BORDER_REFLECT)
@@ -150,7 +119,7 @@ def _paint_boat(rng: np.random.Generator, canvas: np.ndarray, x: float, y: float
     s, paint = rng.uniform(0.045, 0.07), WALLS[rng.integers(len(WALLS))]
 
     def part(corners: list[tuple[float, float]], colour: np.ndarray | tuple) -> None:
-        _fill(canvas, [(x + s * u, y + s * v) for u, v in corners], colour)
+        fill(canvas, [(x + s * u, y + s * v) for u, v in corners], colour)
 
     part([(-0.8, 0), (0.7, 0), (0.9, 0.18), (-0.9, 0.18)], (0.08, 0.20, 0.26))
     part([(-1, -0.3), (1.1, -0.38), (0.7, 0), (-0.8, 0)], paint)

@@ -1,0 +1,28 @@
+import numpy as np
+from chroma3d.core.sample.square import shoot_square
+from square import shots_of, sparse_points, square_model
+
+
+def test_shots_agree_on_the_colours_of_the_points_that_their_depths_give():
+    shots = shots_of(4, 160, 120)
+    points, colours, pixels, seen = sparse_points(shots)
+    assert len(points) > 400
+    for shot, xy, visible in zip(shots, pixels, seen, strict=True):
+        columns, rows = xy[visible].astype(int).T
+        assert np.median(np.abs(shot.rgb[rows, columns].astype(int) - colours[visible])) < 6
+        assert 0.15 < np.isinf(shot.depth).mean() < 0.5
+
+
+def test_passers_by_change_only_their_own_pixels():
+    for empty, crowded in zip(shots_of(4, 160, 120), shoot_square(4, 160, 120, people=4), strict=True):
+        change = np.abs(crowded.rgb.astype(int) - empty.rgb).max(axis=2)
+        assert crowded.people.mean() > 0.01 and not empty.people.any()
+        assert change[crowded.people].mean() > 30
+        assert change[~crowded.people].mean() < 0.1
+
+
+def test_the_model_is_exact():
+    model = square_model(shots_of(4, 160, 120))
+    model.update_point_3d_errors()
+    assert model.num_reg_images() == 4
+    assert model.compute_mean_reprojection_error() < 1e-6
