@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 from chroma3d.core.sample.square import shoot_square
 from square import shots_of, sparse_points, square_model
@@ -18,7 +19,8 @@ def test_passers_by_change_only_their_own_pixels():
         change = np.abs(crowded.rgb.astype(int) - empty.rgb).max(axis=2)
         assert crowded.people.mean() > 0.01 and not empty.people.any()
         assert change[crowded.people].mean() > 30
-        assert change[~crowded.people].mean() < 0.1
+        beyond_the_blur = cv2.dilate(crowded.people.view(np.uint8), np.ones((3, 3))) == 0
+        assert change[beyond_the_blur].max() <= 1
 
 
 def test_the_model_is_exact():
