@@ -1,4 +1,7 @@
-"""Turning a colour mapping into the bilateral grid that imitates it best on one photo."""
+"""Turning a colour mapping into the bilateral grid that imitates it best on one photo.
+
+S counts colours, and V = HEIGHT * WIDTH the grid's columns of vertices.
+"""
 
 from collections.abc import Callable
 
@@ -8,47 +11,49 @@ from .light import lattice
 from .response import LUMA
 
 DEPTH, HEIGHT, WIDTH = 17, 9, 9
-IDENTITY = np.eye(3, 4, dtype=np.float32)
-PHOTO_COLOURS = 448
+SPARE_WEIGHT = 0.02
 
-# Colours [3, S] and positions [P, 2, 1] to colours [P, 3, S].
-Mapping = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Mapping = Callable[[np.ndarray, np.ndarray], np.ndarray]  # colours [3, S], positions [V, 2, 1] to [V, 3, S]
+
+_TERMS = np.array([[0, 0, 0, 1], [1, -1, 0, 0], [0, -1, 1, 0]], np.float32)  # 1, R - G and B - G
 
 
 def identity_grid() -> np.ndarray:
-    return np.tile(IDENTITY.reshape(12, 1, 1, 1), (1, DEPTH, HEIGHT, WIDTH))
+    return np.tile(np.eye(3, 4, dtype=np.float32).reshape(12, 1, 1, 1), (1, DEPTH, HEIGHT, WIDTH))
 
 
 def bake_grid(mapping: Mapping, colours: np.ndarray) -> np.ndarray:
     """[12, DEPTH, HEIGHT, WIDTH]. `colours` [3, S] are the photo's own, which matter most."""
-    palette = np.concatenate([colours, _SPARE_COLOURS], axis=1)
-    weights = np.concatenate([np.ones(colours.shape[1]), np.full(_SPARE_COLOURS.shape[1], 0.02)])
-    changes = mapping(palette, lattice(WIDTH, HEIGHT).T[..., None]) - palette  # [HEIGHT * WIDTH, 3, S]
+    spare = _spare_colours()
+    palette = np.concatenate([colours, spare], axis=1)
+    weights = np.concatenate([np.ones(colours.shape[1]), np.full(spare.shape[1], SPARE_WEIGHT)])
+    mapped = _with_neutral_highlights(palette, mapping(palette, lattice(WIDTH, HEIGHT).T[..., None]))
     design = design_matrix(palette)
     fit = np.linalg.solve((design * weights) @ design.T + 1e-6 * np.eye(len(design)), design * weights)
-    return identity_grid() + as_grid(changes @ fit.T)
+    # Output is clamped anyway, and following a curve far past the clamp would cost accuracy before it.
+    return identity_grid() + as_grid((mapped.clip(-0.05, 1.05) - palette) @ fit.T)
 
 
 def design_matrix(rgb: np.ndarray) -> np.ndarray:
-    """[DEPTH * 3, S]. Each depth has an offset and a slope for two colour differences."""
-    luma = LUMA @ rgb
-    hats = np.maximum(1 - abs(luma * (DEPTH - 1) - np.arange(DEPTH)[:, None]), 0)
-    terms = _TERMS[:, :3] @ rgb + _TERMS[:, 3:]
-    return (hats[:, None] * terms).reshape(DEPTH * 3, -1)
+    """[DEPTH * 3, S]. Each depth has an offset, and a slope for each of two colour differences."""
+    hats = np.maximum(1 - abs((LUMA @ rgb).clip(0, 1) * (DEPTH - 1) - np.arange(DEPTH)[:, None]), 0)
+    return (hats[:, None] * (_TERMS[:, :3] @ rgb + _TERMS[:, 3:])).reshape(DEPTH * 3, -1)
 
 
 def as_grid(coefficients: np.ndarray) -> np.ndarray:
-    """[HEIGHT * WIDTH, 3, DEPTH * 3] coefficients of `design_matrix` as a grid."""
+    """Coefficients [V, 3, DEPTH * 3] of `design_matrix`, as a grid."""
     affine = coefficients.reshape(HEIGHT, WIDTH, 3, DEPTH, 3) @ _TERMS
     return affine.transpose(2, 4, 3, 0, 1).reshape(12, DEPTH, HEIGHT, WIDTH).astype(np.float32)
 
 
+def _with_neutral_highlights(palette: np.ndarray, mapped: np.ndarray) -> np.ndarray:
+    """A blown-out white has lost its hue. White balance would tint it, so it fades to neutral instead."""
+    blown = ((palette.min(axis=0) - 0.9) / 0.09).clip(0, 1) ** 2
+    return mapped + blown * (mapped.max(axis=-2, keepdims=True) - mapped)
+
+
 def _spare_colours() -> np.ndarray:
-    """[3, S] greys and muted hues of every brightness, for what a thumbnail averages away."""
+    """[3, S] greys and muted hues of every brightness, for what a sample of a thumbnail misses."""
     greys = np.linspace(0, 1, 2 * DEPTH - 1)[:, None, None]
     hues = np.concatenate([np.zeros((1, 3)), np.eye(3) - LUMA[:, None], LUMA[:, None] - np.eye(3)])
     return (greys + hues * np.minimum(0.5 * greys + 0.03, 0.2)).clip(0, 1).reshape(-1, 3).T.astype(np.float32)
-
-
-_TERMS = np.array([[0, 0, 0, 1], [1, -1, 0, 0], [0, -1, 1, 0]], np.float32)  # 1, R - G, B - G
-_SPARE_COLOURS = _spare_colours()

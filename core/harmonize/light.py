@@ -20,7 +20,9 @@ def modes_at(xy: np.ndarray) -> np.ndarray:
 
 def lattice(width: int, height: int) -> np.ndarray:
     """[2, height * width] float32 positions from corner to corner, row by row."""
-    return np.reshape(np.meshgrid(np.linspace(0, 1, width), np.linspace(0, 1, height)), (2, -1)).astype(np.float32)
+    return np.reshape(np.meshgrid(np.linspace(0, 1, width), np.linspace(0, 1, height)), (2, -1)).astype(
+        np.float32
+    )
 
 
 @cache

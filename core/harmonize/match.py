@@ -1,19 +1,25 @@
 """The `match` method: grids solved jointly from what the photos share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..matching.graph import find_overlaps
+from ..matching.overlap import Overlap
 from ..matching.pairs import connected_groups
 from ..matching.tracks import Tracks
 from ..photos.thumbnail import Thumbnail
 from ..workers import Workers
-from .bake import PHOTO_COLOURS, bake_grid, identity_grid
+from .bake import bake_grid, identity_grid
+from .equations import batch_evidence
+from .guess import Recolouring, guess_correction, profile_conversion
 from .light import modes_at
 from .response import Response
 from .solve import solve_responses
+
+MIRRORED_ORIENTATIONS = (2, 4, 5, 7)
+PALETTE_SIZE = 448
 
 
 @dataclass(frozen=True)
@@ -23,28 +29,82 @@ class Solution:
 
 
 def thumbnail_side(photo_count: int) -> int:
-    """The long side to estimate at."""
+    """The long side to estimate at. It falls as photos are added, to keep them all in about a gigabyte."""
     return 800 if photo_count <= 32 else int(np.clip(np.sqrt(3.5e8 / photo_count), 320, 640))
 
 
 def match_grids(
     thumbnails: Sequence[Thumbnail], reference: int, *, tracks: Tracks | None, workers: Workers, seed: int
 ) -> Solution:
+    # Keypoints match under any turn, but not in a mirror.
+    mirrored = np.array([thumbnail.orientation in MIRRORED_ORIENTATIONS for thumbnail in thumbnails])
+    thumbnails = [
+        _flipped(photo) if flip else photo for photo, flip in zip(thumbnails, mirrored, strict=True)
+    ]
+    if tracks is not None:
+        tracks = replace(tracks, xy=abs(np.outer(mirrored[tracks.photo], [1, 0]) - tracks.xy))
     overlaps = find_overlaps(thumbnails, reference, tracks, workers, seed)
+    solution = grids_from_overlaps(thumbnails, reference, overlaps, workers)
+    solution.grids[mirrored] = solution.grids[mirrored, ..., ::-1]
+    return solution
+
+
+def grids_from_overlaps(
+    thumbnails: Sequence[Thumbnail], reference: int, overlaps: Sequence[Overlap], workers: Workers
+) -> Solution:
+    palettes = list(workers.map(_palette, thumbnails))
+    in_colour = np.array([_is_in_colour(palette) for palette in palettes])
     groups = connected_groups(len(thumbnails), [overlap.pair for overlap in overlaps])
-    guessed = groups != groups[reference]
-    anchors = np.zeros(len(thumbnails), bool)
-    anchors[np.unique(groups, return_index=True)[1]] = True
-    anchors &= guessed
-    anchors[reference] = True
-    parameters = solve_responses(overlaps, anchors, np.ones(len(thumbnails), bool), workers)
+    members = [np.flatnonzero(groups == group) for group in range(groups.max() + 1)]
+    anchors = [reference if reference in group else _most_typical(group, palettes) for group in members]
+    is_anchor = np.isin(np.arange(len(thumbnails)), anchors)
+    parameters = solve_responses(batch_evidence(overlaps, in_colour), is_anchor, workers)
+
+    def to_anchor(index: int, rgb: np.ndarray, xy: np.ndarray | None = None) -> np.ndarray:
+        shared = Response.of(parameters[index], None if xy is None else modes_at(xy)).to_shared(rgb)
+        return Response.of(parameters[anchors[groups[index]]]).from_shared(shared)
+
+    def pooled_colours(group: int) -> np.ndarray:
+        few = members[group][:: len(members[group]) // 32 + 1]
+        return np.concatenate([to_anchor(index, palettes[index]) for index in few], axis=1)
+
+    def anchor_to_reference(group: int) -> Recolouring:
+        if anchors[group] == reference:
+            return lambda rgb: rgb
+        convert = profile_conversion(
+            thumbnails[anchors[group]].icc_profile, thumbnails[reference].icc_profile
+        )
+        both_in_colour = in_colour[anchors[group]] and in_colour[reference]
+        correct = guess_correction(convert(pooled_colours(group)), target, in_colour=both_in_colour)
+        return lambda rgb: correct(convert(rgb))
 
     def bake(index: int) -> np.ndarray:
         if index == reference:
             return identity_grid()
-        pixels = thumbnails[index].unit_rgb().reshape(-1, 3)
-        colours = pixels[np.random.default_rng(seed).integers(len(pixels), size=PHOTO_COLOURS)].T
-        back = Response.of(parameters[reference]).from_shared
-        return bake_grid(lambda rgb, xy: back(Response.of(parameters[index], modes_at(xy)).to_shared(rgb)), colours)
+        return bake_grid(lambda rgb, xy: onward[groups[index]](to_anchor(index, rgb, xy)), palettes[index])
 
-    return Solution(np.stack(list(workers.map(bake, range(len(thumbnails))))), guessed)
+    target = pooled_colours(groups[reference])
+    onward = [anchor_to_reference(group) for group in range(len(members))]
+    return Solution(np.stack(list(workers.map(bake, range(len(thumbnails))))), groups != groups[reference])
+
+
+def _flipped(thumbnail: Thumbnail) -> Thumbnail:
+    valid = None if thumbnail.valid is None else thumbnail.valid[:, ::-1].copy()
+    return replace(thumbnail, rgb=thumbnail.rgb[:, ::-1].copy(), valid=valid)
+
+
+def _palette(thumbnail: Thumbnail) -> np.ndarray:
+    """[3, PALETTE_SIZE] float32: a sample of the photo's unmasked colours."""
+    valid = thumbnail.valid
+    pixels = thumbnail.rgb[valid] if valid is not None and valid.any() else thumbnail.rgb.reshape(-1, 3)
+    chosen = pixels[np.random.default_rng(0).integers(len(pixels), size=PALETTE_SIZE)]
+    return chosen.T * np.float32(1 / np.iinfo(pixels.dtype).max)
+
+
+def _is_in_colour(palette: np.ndarray) -> bool:
+    return bool(np.ptp(palette, axis=0).mean() > 0.01 * palette.mean())
+
+
+def _most_typical(group: np.ndarray, palettes: Sequence[np.ndarray]) -> int:
+    """The photo of middling brightness."""
+    return int(group[np.argsort([palettes[index].mean() for index in group])[len(group) // 2]])

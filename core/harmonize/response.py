@@ -1,6 +1,6 @@
 """How one photo's colours become the colours that all photos share. Invertible, and never reverses tones.
 
-    shared = encode(gain(xy) * mix @ (curve(decode(rgb)) + flare))
+    shared = encode(gain * mix @ curve(light(xy) * decode(rgb)) + flare)
 
 `decode` and `encode` are sRGB's. `curve` is piecewise linear from log to log, so a gamma is one slope.
 Colours are [..., 3, S] float32; parameters are [..., COUNT], and all zeros is the identity.
@@ -16,7 +16,7 @@ LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 # Columns: brighter, warmer, greener.
 OPPONENTS = np.array([[1, 1, -0.5], [1, 0, 0.5], [1, -1, -0.5]], np.float32)
 _MIX_ROWS, _MIX_COLUMNS = np.nonzero(1 - np.eye(3))
-_BLACK = 0.002  # added before the logarithm
+_BLACK = 0.0005  # added before the logarithm
 
 
 def decode(rgb: np.ndarray) -> np.ndarray:
@@ -24,15 +24,20 @@ def decode(rgb: np.ndarray) -> np.ndarray:
 
 
 def encode(linear: np.ndarray) -> np.ndarray:
-    return np.where(linear > 0.0031308, 1.055 * np.maximum(linear, 0.0031308) ** (1 / 2.4) - 0.055, linear * 12.92)
+    return np.where(
+        linear > 0.0031308, 1.055 * np.maximum(linear, 0.0031308) ** (1 / 2.4) - 0.055, linear * 12.92
+    )
 
 
 def _encode_slope(linear: np.ndarray) -> np.ndarray:
     return 1.055 / 2.4 * np.maximum(linear, 0.0031308) ** (1 / 2.4 - 1)
 
 
-KNOTS = np.log(decode(np.array([0, 0.05, 0.11, 0.19, 0.3, 0.43, 0.57, 0.71, 0.83, 0.92, 1], np.float32)) + _BLACK)
+KNOTS = np.log(
+    decode(np.array([0, 0.02, 0.055, 0.11, 0.19, 0.3, 0.43, 0.57, 0.71, 0.83, 0.92, 1], np.float32)) + _BLACK
+)
 _SPANS = np.diff(KNOTS)
+_BELOW_PIVOT = _SPANS * (np.arange(len(_SPANS)) < 6)  # slopes turn the curve about a middle grey
 
 GAIN = slice(0, 3)  # logarithms, along OPPONENTS
 MIX = slice(3, 9)  # the matrix's entries off the diagonal; its rows sum to 1
@@ -48,7 +53,8 @@ COUNT = TINT.stop
 class Response:
     """Photos' parameters, made ready for S positions in each."""
 
-    gain: np.ndarray  # [..., 3, S or 1]
+    light: np.ndarray  # [..., 3, S or 1]
+    gain: np.ndarray  # [..., 3, 1]
     mix: np.ndarray  # [..., 3, 3]
     flare: np.ndarray  # [..., 3, 1]
     slopes: np.ndarray  # [..., pieces]
@@ -58,24 +64,29 @@ class Response:
     def of(cls, parameters: np.ndarray, modes: np.ndarray | None = None) -> "Response":
         parameters = parameters.astype(np.float32)
         batch = parameters.shape[:-1]
-        log_gain = parameters[..., GAIN, None]
+        light = np.ones((*batch, 3, 1), np.float32)
         if modes is not None:
             fields = np.zeros((*batch, 3, BRIGHTNESS_MODES), np.float32)
             fields[..., 0, :] = parameters[..., BRIGHTNESS]
             fields[..., 1:, :TINT_MODES] = parameters[..., TINT].reshape(*batch, 2, TINT_MODES)
-            log_gain = log_gain + fields @ modes
+            light = np.exp(OPPONENTS @ fields @ modes)
         mix = np.zeros((*batch, 3, 3), np.float32)
         mix[..., _MIX_ROWS, _MIX_COLUMNS] = parameters[..., MIX]
         mix[..., range(3), range(3)] = 1 - mix.sum(axis=-1)
         flare = OPPONENTS @ parameters[..., FLARE, None]
-        return cls(np.exp(OPPONENTS @ log_gain), mix, flare, np.exp(parameters[..., SLOPES]), modes)
+        slopes = np.exp(parameters[..., SLOPES])
+        gain = np.exp(
+            OPPONENTS @ parameters[..., GAIN, None] - ((slopes - 1) @ _BELOW_PIVOT)[..., None, None]
+        )
+        return cls(light, gain, mix, flare, slopes, modes)
 
     def to_shared(self, rgb: np.ndarray) -> np.ndarray:
-        curved = _bend(decode(rgb), _SPANS, self.slopes)
-        return encode(self.gain * (self.mix @ (curved + self.flare)))
+        curved = _bend(self.light * decode(rgb), _SPANS, self.slopes)
+        return encode(self.gain * (self.mix @ curved) + self.flare)
 
     def from_shared(self, shared: np.ndarray) -> np.ndarray:
-        return encode(_bend(self._unmixed(decode(shared)) - self.flare, _SPANS * self.slopes, 1 / self.slopes))
+        curved = self._unmixed(decode(shared))
+        return encode(_bend(curved, _SPANS * self.slopes, 1 / self.slopes) / self.light)
 
     def jacobian(self, shared: np.ndarray, whitening: np.ndarray, count: int) -> np.ndarray:
         """[..., count, 3, S]: how the first `count` parameters move `whitening @ to_shared(rgb)`.
@@ -87,25 +98,31 @@ class Response:
         by_linear = (whitening * _encode_slope(linear)[..., None, :, :]).swapaxes(-2, -3)  # [..., in, out, S]
         by_mixed = by_linear * self.gain[..., None, :]
         by_unmixed = _combine(self.mix, by_mixed)
-        by_log_gain = _combine(OPPONENTS, by_linear * linear[..., None, :])
 
         result = np.empty((*shared.shape[:-2], max(count, GLOBAL_COUNT), *shared.shape[-2:]), np.float32)
-        result[..., GAIN, :, :] = by_log_gain
+        result[..., GAIN, :, :] = _combine(OPPONENTS, by_linear * (linear - self.flare)[..., None, :])
         exchanged = unmixed[..., _MIX_COLUMNS, None, :] - unmixed[..., _MIX_ROWS, None, :]
         result[..., MIX, :, :] = by_mixed[..., _MIX_ROWS, :, :] * exchanged
-        result[..., FLARE, :, :] = _combine(OPPONENTS, by_unmixed)
-        curved = np.maximum(unmixed - self.flare, 0) + _BLACK
-        by_slopes = _pieces(np.log(curved), _SPANS * self.slopes)
-        result[..., SLOPES, :, :] = np.einsum("...kcs,...cos->...kos", by_slopes, by_unmixed * curved[..., None, :])
+        result[..., FLARE, :, :] = _combine(OPPONENTS, by_linear)
+        curved = np.maximum(unmixed, 0) + _BLACK
+        by_log_curved = by_unmixed * curved[..., None, :]
+        pieces = _pieces(np.log(curved), _SPANS * self.slopes)
+        result[..., SLOPES, :, :] = np.einsum("...kcs,...cos->...kos", pieces, by_log_curved)
+        result[..., SLOPES, :, :] -= (self.slopes * _BELOW_PIVOT)[..., None, None] * result[..., :1, :, :]
         if self.modes is not None and count == COUNT:
+            # The curve is close to one power, whose exponent stands in for its slope at each sample.
+            exponent = (self.slopes @ _SPANS / _SPANS.sum())[..., None, None]
+            by_log_light = _combine(
+                OPPONENTS, by_log_curved * (exponent * (1 - _BLACK / curved))[..., None, :]
+            )
             modes = self.modes[..., None, :]
-            np.multiply(modes, by_log_gain[..., :1, :, :], out=result[..., BRIGHTNESS, :, :])
-            tints = modes[..., None, :TINT_MODES, :, :] * by_log_gain[..., 1:, None, :, :]
+            np.multiply(modes, by_log_light[..., :1, :, :], out=result[..., BRIGHTNESS, :, :])
+            tints = modes[..., None, :TINT_MODES, :, :] * by_log_light[..., 1:, None, :, :]
             result[..., TINT, :, :] = tints.reshape(result[..., TINT, :, :].shape)
         return result[..., :count, :, :]
 
     def _unmixed(self, linear: np.ndarray) -> np.ndarray:
-        return np.linalg.inv(self.mix) @ (linear / self.gain)
+        return np.linalg.inv(self.mix) @ ((linear - self.flare) / self.gain)
 
 
 def _bend(linear: np.ndarray, spans: np.ndarray, slopes: np.ndarray) -> np.ndarray:

@@ -61,7 +61,11 @@ def _interpolate_matches(matches: Matches, shape: tuple[int, ...]) -> np.ndarray
     distance = (nodes[..., 0] - few.first_xy[:, 0]) ** 2 + (nodes[..., 1] - few.first_xy[:, 1]) ** 2
     weights = 1 / (distance + (max(shape) / 24) ** 2) ** 3
     bend = (weights @ parallax / weights.sum(axis=1, keepdims=True)).reshape(16, 16, 2)
-    return cv2.perspectiveTransform(_pixel_grid(shape) + 0.5, homography) + cv2.resize(bend, (width, height)) - 0.5
+    return (
+        cv2.perspectiveTransform(_pixel_grid(shape) + 0.5, homography)
+        + cv2.resize(bend, (width, height))
+        - 0.5
+    )
 
 
 def _common_tones(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -103,7 +107,9 @@ def _compare(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _pixel_grid(shape: tuple[int, ...]) -> np.ndarray:
-    return np.dstack(np.meshgrid(np.arange(shape[1], dtype=np.float32), np.arange(shape[0], dtype=np.float32)))
+    return np.dstack(
+        np.meshgrid(np.arange(shape[1], dtype=np.float32), np.arange(shape[0], dtype=np.float32))
+    )
 
 
 def _inside(xy: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

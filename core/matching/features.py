@@ -40,7 +40,9 @@ def _equalized_grey(thumbnail: Thumbnail) -> np.ndarray:
     """[h, w] uint8 with a flat histogram, which no exposure or tone curve can change."""
     grey = cv2.cvtColor(thumbnail.unit_rgb(), cv2.COLOR_RGB2GRAY)
     levels = (np.sqrt(grey) * 1023).astype(np.uint16)  # finest in the shadows
-    counts = np.bincount((levels if thumbnail.valid is None else levels[thumbnail.valid]).ravel(), minlength=1024)
+    counts = np.bincount(
+        (levels if thumbnail.valid is None else levels[thumbnail.valid]).ravel(), minlength=1024
+    )
     # Capped, or a plain sky would take most of the range and turn its noise into keypoints.
     capped = np.minimum(counts, 4 * counts.sum() / max(np.count_nonzero(counts), 1))
     ranks = (np.cumsum(capped) - capped / 2) / max(capped.sum(), 1)

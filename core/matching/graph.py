@@ -13,6 +13,7 @@ from .pairs import bridging_pairs, connected_groups, likely_pairs, likeness
 from .tracks import TrackIndex, Tracks
 
 BRIDGING_TRIES = (6, 12)  # per group of photos, in each further round
+FIRM_LINKS = 3  # a photo with fewer overlaps is given a few more tries
 
 
 def find_overlaps(
@@ -43,6 +44,9 @@ def find_overlaps(
             bridges = bridging_pairs(alike, groups(), tried, tries)
             compare_all(bridges)
             tried |= bridges
+        links = np.bincount(np.array(list(found), int).ravel(), minlength=len(thumbnails))
+        loose = np.where((links > 0) & (links < FIRM_LINKS), np.arange(len(links)), -1)
+        compare_all(bridging_pairs(alike, loose, tried | set(found), FIRM_LINKS + 1))
 
     if tracks is not None:
         index = TrackIndex(tracks, [(photo.rgb.shape[1], photo.rgb.shape[0]) for photo in thumbnails])

@@ -61,8 +61,10 @@ def _verified(matches: Matches) -> Matches | None:
     if len(matches) < MIN_MATCHES:
         return None
     points = matches.first_xy, matches.second_xy
-    _, inliers = cv2.findFundamentalMat(*points, cv2.USAC_FAST, MAX_ERROR, 0.99, 500)
-    if inliers is None or inliers.mean() < 0.5:  # a plane, or a camera that only turned, has no epipolar geometry
+    _, inliers = cv2.findFundamentalMat(*points, cv2.FM_RANSAC, MAX_ERROR, 0.99, 300)
+    if (
+        inliers is None or inliers.mean() < 0.5
+    ):  # a plane, or a camera that only turned, has no epipolar geometry
         _, planar = cv2.findHomography(*points, cv2.RANSAC, 2 * MAX_ERROR, maxIters=300)
         inliers = planar if inliers is None or planar.sum() > inliers.sum() else inliers
     return matches.select(inliers.ravel() > 0) if inliers.sum() >= MIN_MATCHES else None
@@ -72,5 +74,7 @@ def _keeps_its_neighbours(matches: Matches, neighbours: int = 8) -> np.ndarray:
     """[M] bool. A true match has much the same matches around it in both photos; a chance one does not."""
     if len(matches) <= neighbours:
         return np.zeros(len(matches), bool)
-    first, second = (KDTree(xy).query(xy, neighbours + 1)[1][:, 1:] for xy in (matches.first_xy, matches.second_xy))
+    first, second = (
+        KDTree(xy).query(xy, neighbours + 1)[1][:, 1:] for xy in (matches.first_xy, matches.second_xy)
+    )
     return (first[:, :, None] == second[:, None, :]).sum(axis=(1, 2)) >= 3

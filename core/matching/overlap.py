@@ -14,7 +14,6 @@ KEYPOINT_SAMPLES = 64  # of those, at most this many sit on the matches themselv
 CANVAS_SIDE = 288  # pixels
 PATCH = np.array([(x, y) for y in (-1, 0, 1) for x in (-1, 0, 1)], np.float32)
 MIN_CONFIRMED_PIXELS = 60
-MIN_COLOURFULNESS = 0.004
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class Overlap:
     contrast: np.ndarray  # [2, S] float32: the standard deviation within that patch
     clipped: np.ndarray  # [2, 3, S] float32: the share of the patch at the top of the range
     weight: np.ndarray  # [S] float32 in 0..1; 0 pads a small overlap to S samples
+    extent: float  # the share of the first photo that was found in the second
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class _Canvas:
     def grey(self) -> np.ndarray:
         """[h, w] uint8. Deep photos are stretched first, which keeps a dark one's detail."""
         grey = cv2.cvtColor(self.rgb, cv2.COLOR_RGB2GRAY)
-        return grey if grey.dtype == np.uint8 else cv2.convertScaleAbs(grey, alpha=255 / max(int(grey.max()), 1))
+        return (
+            grey if grey.dtype == np.uint8 else cv2.convertScaleAbs(grey, alpha=255 / max(int(grey.max()), 1))
+        )
 
     def patches(self, xy: np.ndarray) -> np.ndarray:
         """[S, 9, 3] float32 in 0..1, around [S, 2] positions."""
@@ -81,7 +83,9 @@ def sample_overlap(
         weight *= warp(canvas.ignored, at[None])[0] == 0
     if np.count_nonzero(weight) < 8:
         return None
-    patches = np.stack([canvas.patches(at) for canvas, at in zip(canvases, xy, strict=True)]).transpose(0, 3, 2, 1)
+    patches = np.stack([canvas.patches(at) for canvas, at in zip(canvases, xy, strict=True)]).transpose(
+        0, 3, 2, 1
+    )
     sizes = np.array([canvas.rgb.shape[1::-1] for canvas in canvases], np.float32)
     return Overlap(
         pair,
@@ -90,6 +94,7 @@ def sample_overlap(
         contrast=np.sqrt(patches.var(axis=2).mean(axis=1)),
         clipped=((patches - 0.955) / 0.03).clip(0, 1).mean(axis=2),
         weight=weight,
+        extent=float(trust.mean()),
     )
 
 

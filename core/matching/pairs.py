@@ -65,7 +65,9 @@ def bridging_pairs(alike: np.ndarray, groups: np.ndarray, tried: Collection[Pair
 def connected_groups(count: int, pairs: Collection[Pair]) -> np.ndarray:
     """[count] labels, equal for photos that a chain of pairs joins."""
     ends = np.array(list(pairs), int).reshape(-1, 2).T
-    return connected_components(sparse.coo_array((np.ones(len(pairs)), ends), (count, count)), directed=False)[1]
+    return connected_components(
+        sparse.coo_array((np.ones(len(pairs)), ends), (count, count)), directed=False
+    )[1]
 
 
 def _ordered(one: int, other: int) -> Pair:

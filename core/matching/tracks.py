@@ -28,12 +28,16 @@ class TrackIndex:
         rows = np.split(order, np.searchsorted(tracks.photo[order], np.arange(1, len(sizes))))
         self._points = [point[row] for row in rows]
         self._xy = [(tracks.xy[row] * size).astype(np.float32) for row, size in zip(rows, sizes, strict=True)]
-        sees = sparse.csr_array((np.ones(len(point), np.float32), (tracks.photo, point)), (len(sizes), len(ids)))
+        sees = sparse.csr_array(
+            (np.ones(len(point), np.float32), (tracks.photo, point)), (len(sizes), len(ids))
+        )
         self.shared_points: np.ndarray = (sees @ sees.T).toarray()  # [N, N]
 
     def matches(self, pair: Pair) -> Matches | None:
         first, second = pair
-        _, in_first, in_second = np.intersect1d(self._points[first], self._points[second], return_indices=True)
+        _, in_first, in_second = np.intersect1d(
+            self._points[first], self._points[second], return_indices=True
+        )
         if len(in_first) < MIN_MATCHES:
             return None
         return Matches(self._xy[first][in_first], self._xy[second][in_second])
