@@ -1,5 +1,6 @@
 """Running one function over many photos: on all cores, in order, with a progress bar."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,6 +28,8 @@ class Workers:
 
         Work runs only a little ahead of the consumer, so memory is bounded and Ctrl-C is quick.
         """
+        if opencv := sys.modules.get("cv2"):
+            opencv.setNumThreads(1)  # the cores are shared out by item, so libraries get one thread each
         pending: deque[Future[Result]] = deque()
         with (
             threadpool_limits(1, user_api="blas"),
@@ -47,5 +50,8 @@ class Workers:
                     future.cancel()
 
     def progress(self, total: int, label: str | None) -> tqdm:
-        """A bar on stderr that clears itself when the step ends."""
-        return tqdm(total=total, desc=label, leave=False, disable=not (self.show_progress and label))
+        """A bar on stderr that clears itself when the step ends. A log gets one plain line instead."""
+        shown = self.show_progress and label and total
+        if shown and not sys.stderr.isatty():
+            print(f"{label}: {total}", file=sys.stderr)
+        return tqdm(total=total, desc=label, leave=False, disable=None if shown else True)

@@ -52,7 +52,7 @@ class Prior:
         for kind, scale in zip(_KINDS, self._scales, strict=True):
             scale = np.where(self._anchors, _FROZEN, scale) if kind.negligible else scale
             precision[:, kind.part, kind.part] = kind.shape / scale[:, None, None] ** 2
-        below_shoulder = _PIECES < len(_PIECES) - 2
+        below_shoulder = np.isin(_PIECES, _PIECES[:-2])
         mean_slope = below_shoulder / below_shoulder.sum()
         precision[self._anchors, SLOPES, SLOPES] += np.outer(mean_slope, mean_slope) / 0.005**2
         return precision[:, :count, :count]
