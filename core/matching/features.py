@@ -23,11 +23,18 @@ class Features:
         return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1)
 
 
-def detect_features(thumbnail: Thumbnail) -> Features:
+def detect_features(thumbnail: Thumbnail, count: int | None = None, angle: float | None = None) -> Features:
+    """About `count` keypoints. An `angle`, in degrees clockwise, replaces each one's own orientation."""
     grey = _equalized_grey(thumbnail)
     mask = None if thumbnail.valid is None else thumbnail.valid.astype(np.uint8)
-    sift = cv2.SIFT.create(max(grey.size // PIXELS_PER_KEYPOINT, 500), contrastThreshold=0.02)
-    keypoints, descriptors = sift.detectAndCompute(grey, mask)
+    sift = cv2.SIFT.create(count or max(grey.size // PIXELS_PER_KEYPOINT, 500), contrastThreshold=0.02)
+    if angle is None:
+        keypoints, descriptors = sift.detectAndCompute(grey, mask)
+    else:
+        keypoints = list({point.pt: point for point in sift.detect(grey, mask)}.values())
+        for point in keypoints:
+            point.angle = angle
+        keypoints, descriptors = sift.compute(grey, keypoints) if keypoints else ((), grey)
     if not keypoints:
         return Features(np.empty((0, 2), np.float32), np.empty((0, 128), np.uint8))
     order = np.argsort([-point.response * point.size for point in keypoints], kind="stable")

@@ -1,0 +1,215 @@
+"""From links to cameras and points: COLMAP's incremental mapper, driven one photo at a time.
+
+Shot `index` is image `index + 1` of a model, and everything is in working pixels.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
+
+import numpy as np
+import pycolmap
+
+from ..matching.matches import Pair
+from ..workers import Workers
+from .links import MIN_LINK
+from .shots import Shot
+
+# What a first pair must have, in matches and degrees of parallax, from choosy to desperate.
+FIRST_PAIR_LIMITS = ((100, 12.0), (100, 6.0), (50, 6.0), (50, 3.0), (25, 2.0))
+MIN_SIGHTINGS = 20  # of points, for a pose to be believed
+GROWTH_BETWEEN_ADJUSTMENTS = 1.3
+SIGHTINGS_TO_OVERRULE_EXIF = 300
+STARTS = 3
+
+
+@contextmanager
+def quiet_colmap() -> Iterator[None]:
+    level, pycolmap.logging.minloglevel = pycolmap.logging.minloglevel, int(pycolmap.logging.FATAL) + 1
+    try:
+        yield
+    finally:
+        pycolmap.logging.minloglevel = level
+
+
+class Mapper:
+    """`cameras` gives each shot the index of the first shot taken with its camera."""
+
+    def __init__(
+        self,
+        shots: Sequence[Shot],
+        cameras: Sequence[int],
+        links: Mapping[Pair, np.ndarray],
+        workers: Workers,
+        seed: int,
+    ) -> None:
+        self._count, self._workers, self._seed = len(shots), workers, seed
+        self._graph = _correspondences(shots, cameras, links)
+        self._options = _options(seed)
+
+    def build(self) -> pycolmap.Reconstruction | None:
+        """The best model of a few starts. One that holds every linked photo ends the search."""
+        pycolmap.set_random_seed(self._seed)
+        models: list[pycolmap.Reconstruction] = []
+        tried: set[frozenset[int]] = set()
+        for matches, parallax in FIRST_PAIR_LIMITS:
+            mapper, limits = pycolmap.IncrementalMapper(self._graph), self._options.get_mapper()
+            limits.init_min_num_inliers, limits.init_min_tri_angle = matches, parallax
+            while True:
+                model = pycolmap.Reconstruction()
+                mapper.begin_reconstruction(model)
+                start = mapper.find_initial_image_pair(limits, -1, -1)
+                if start is None:
+                    break
+                pair, second_from_first = start
+                fresh = frozenset(pair) not in tried
+                tried.add(frozenset(pair))
+                if fresh and self._start(mapper, pair, second_from_first):
+                    self._grow(mapper)
+                    if model.num_reg_images() >= 2:
+                        models.append(copy(model))
+                mapper.end_reconstruction(False if fresh and model.num_reg_images() > 2 else True)
+                if models and self._enough(models):
+                    return max(models, key=merit)
+        return max(models, key=merit, default=None)
+
+    def _enough(self, models: Sequence[pycolmap.Reconstruction]) -> bool:
+        return (
+            len(models) >= STARTS
+            or max(model.num_reg_images() for model in models) >= 0.8 * self._graph.num_images()
+        )
+
+    def extend(self, model: pycolmap.Reconstruction) -> pycolmap.Reconstruction:
+        """A model of the same shots, from before they had these links, with what the links add."""
+        pycolmap.set_random_seed(self._seed)
+        grown = pycolmap.Reconstruction()
+        grown.load(self._graph)
+        for image_id in model.reg_image_ids():
+            old, new = model.image(image_id), grown.image(image_id)
+            grown.camera(new.camera_id).params = model.camera(old.camera_id).params
+            grown.frame(new.frame_id).rig_from_world = old.cam_from_world()
+            grown.register_frame(new.frame_id)
+        for point in model.points3D.values():
+            grown.add_point3D(point.xyz, point.track)
+        mapper = pycolmap.IncrementalMapper(self._graph)
+        mapper.begin_reconstruction(grown)
+        for image_id in sorted(grown.reg_image_ids()):
+            mapper.triangulate_image(self._options.get_triangulation(), image_id)
+        self._grow(mapper)
+        return grown
+
+    def _start(
+        self, mapper: pycolmap.IncrementalMapper, pair: tuple[int, int], pose: pycolmap.Rigid3d
+    ) -> bool:
+        mapper.register_initial_image_pair(self._options.get_mapper(), *pair, pose)
+        for image_id in pair:
+            mapper.triangulate_image(self._options.get_triangulation(), image_id)
+        if mapper.reconstruction.num_points3D() >= MIN_SIGHTINGS:
+            self._adjust_all(mapper)
+        return mapper.reconstruction.num_points3D() >= MIN_SIGHTINGS
+
+    def _grow(self, mapper: pycolmap.IncrementalMapper) -> None:
+        model = mapper.reconstruction
+        adjusted_at, settled = model.num_reg_images(), False
+        with self._workers.progress(self._count, "Placing cameras") as bar:
+            while model.num_reg_images() >= 2:
+                bar.update(max(model.num_reg_images() - bar.n, 0))
+                placed = self._place_next(mapper)
+                if settled and not placed:
+                    break
+                settled = not placed
+                if settled or model.num_reg_images() >= GROWTH_BETWEEN_ADJUSTMENTS * adjusted_at:
+                    self._adjust_all(mapper, thorough=settled)
+                    adjusted_at = model.num_reg_images()
+
+    def _place_next(self, mapper: pycolmap.IncrementalMapper) -> bool:
+        limits, triangulation = self._limits(mapper.reconstruction), self._options.get_triangulation()
+        for image_id in mapper.find_next_images(limits, structure_less=False):
+            if mapper.register_next_image(limits, image_id):
+                mapper.triangulate_image(triangulation, image_id)
+                adjustment = _tuned(self._options.get_local_bundle_adjustment(), 6, 1e-3)
+                mapper.iterative_local_refinement(1, 0.001, limits, adjustment, triangulation, image_id)
+                return True
+        return False
+
+    def _adjust_all(self, mapper: pycolmap.IncrementalMapper, thorough: bool = False) -> None:
+        model = mapper.reconstruction
+        limits = self._limits(model)
+        small = model.num_reg_images() <= 8
+        adjustment = _tuned(
+            self._options.get_global_bundle_adjustment(), *((40, 1e-5) if thorough or small else (12, 1e-3))
+        )
+        adjustment.refine_extra_params = adjustment.refine_focal_length = model.num_reg_images() > 2
+        rounds = 2 if thorough else 1
+        mapper.iterative_global_refinement(
+            rounds, 0.002, limits, adjustment, self._options.get_triangulation()
+        )
+        mapper.filter_frames(limits)
+
+    def _limits(self, model: pycolmap.Reconstruction) -> pycolmap.IncrementalMapperOptions:
+        """A focal length from EXIF is held until enough sightings can say better."""
+        sightings = {key: 0 for key, camera in model.cameras.items() if camera.has_prior_focal_length}
+        for image in map(model.image, model.reg_image_ids()):
+            if image.camera_id in sightings:
+                sightings[image.camera_id] += image.num_points3D
+        limits = self._options.get_mapper()
+        limits.constant_cameras = {
+            key for key, seen in sightings.items() if seen < SIGHTINGS_TO_OVERRULE_EXIF
+        }
+        return limits
+
+
+def merit(model: pycolmap.Reconstruction) -> tuple[int, int]:
+    return model.num_reg_images(), model.compute_num_observations()
+
+
+def _options(seed: int) -> pycolmap.IncrementalPipelineOptions:
+    """One thread, which makes the result repeatable."""
+    options = pycolmap.IncrementalPipelineOptions(num_threads=1, random_seed=seed, min_num_matches=MIN_LINK)
+    options.min_focal_length_ratio, options.max_focal_length_ratio = 0.15, 50
+    options.mapper.init_max_forward_motion = 1.0
+    options.mapper.abs_pose_min_num_inliers = MIN_SIGHTINGS
+    options.mapper.abs_pose_max_error = 8
+    options.mapper.abs_pose_refine_extra_params = False
+    options.mapper.filter_max_reproj_error = 3
+    options.triangulation.ignore_two_view_tracks = False
+    return options
+
+
+def _tuned(
+    options: pycolmap.BundleAdjustmentOptions, steps: int, tolerance: float
+) -> pycolmap.BundleAdjustmentOptions:
+    options.print_summary = False
+    options.ceres.loss_function_type = pycolmap.LossFunctionType.SOFT_L1
+    options.ceres.loss_function_scale = 0.7
+    options.ceres.solver_options.max_num_iterations = steps
+    options.ceres.solver_options.function_tolerance = tolerance
+    return options
+
+
+def _correspondences(
+    shots: Sequence[Shot], cameras: Sequence[int], links: Mapping[Pair, np.ndarray]
+) -> pycolmap.DatabaseCache:
+    with pycolmap.Database.open(":memory:") as database:
+        for index in sorted(set(cameras)):
+            camera = shots[index].camera(index + 1)
+            database.write_camera(camera, use_camera_id=True)
+            rig = pycolmap.Rig(rig_id=index + 1)
+            rig.add_ref_sensor(camera.sensor_id)
+            database.write_rig(rig, use_rig_id=True)
+        for index, shot in enumerate(shots):
+            image = pycolmap.Image(name=str(index), camera_id=cameras[index] + 1, image_id=index + 1)
+            database.write_image(image, use_image_id=True)
+            frame = pycolmap.Frame(frame_id=index + 1, rig_id=image.camera_id)
+            frame.add_data_id(image.data_id)
+            database.write_frame(frame, use_frame_id=True)
+            database.write_keypoints(index + 1, shot.places)
+        for (first, second), link in sorted(links.items()):
+            if len(link):
+                geometry = pycolmap.TwoViewGeometry()
+                geometry.config = pycolmap.TwoViewGeometryConfiguration.UNCALIBRATED
+                geometry.inlier_matches = link.astype(np.uint32)
+                database.write_two_view_geometry(first + 1, second + 1, geometry)
+        return pycolmap.DatabaseCache.create(
+            database, pycolmap.DatabaseCacheOptions(min_num_matches=MIN_LINK)
+        )

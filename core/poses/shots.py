@@ -1,0 +1,151 @@
+"""A photo as pose recovery sees it: a lens, and keypoints found in one or more renditions of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import cv2
+import numpy as np
+import pycolmap
+from scipy.spatial import KDTree
+
+from ..collection.finding import Entry
+from ..matching.features import Features, detect_features
+from ..photos.reading import read_header, read_reduced
+from ..photos.thumbnail import Thumbnail, read_thumbnail
+from ..resources import MemoryBudget, working_memory
+from .lenses import Lens, read_lens
+
+WORKING_SIDE = 1280  # pixels; every limit in pixels is meant at this size or below
+KEYPOINTS = 4096
+SAME_PLACE = 1.0  # pixels
+USUAL_FOCAL = 1.1  # in long sides
+
+_UP = {1: 0, 2: 0, 3: 180, 4: 180, 5: 270, 6: 270, 7: 90, 8: 90}  # degrees clockwise in the stored image
+
+
+@dataclass(frozen=True)
+class Rendition:
+    """One way to look at a photo. Squeezing it mimics a view from the side, which SIFT alone cannot match."""
+
+    upright: bool = (
+        False  # descriptors are not turned to the local gradient: more distinct, if photos are level
+    )
+    squeeze: float = 1.0
+    direction: float = 0.0  # of the squeeze, in degrees from the horizon
+
+
+PLAIN = Rendition()
+
+
+@dataclass(frozen=True)
+class Keypoints:
+    features: Features
+    place: np.ndarray  # [K] int: each one's row of `Shot.places`
+
+
+@dataclass(frozen=True)
+class Shot:
+    """Positions are in working pixels: the stored image's, times `scale`."""
+
+    entry: Entry
+    size: tuple[int, int]  # the stored width and height
+    orientation: int
+    lens: Lens
+    places: np.ndarray = field(
+        default_factory=lambda: np.empty((0, 2), np.float32)
+    )  # [P, 2]; only ever grows
+    keypoints: dict[Rendition, Keypoints] = field(default_factory=dict)
+
+    @property
+    def scale(self) -> float:
+        return min(1.0, WORKING_SIDE / max(self.size))
+
+    @property
+    def up(self) -> np.ndarray:
+        """[3]: the top of the picture as a viewer shows it, in the camera's frame."""
+        angle = np.radians(_UP[self.orientation])
+        return np.array([np.sin(angle), -np.cos(angle), 0])
+
+    def camera(self, camera_id: int) -> pycolmap.Camera:
+        """A first guess, in working pixels."""
+        width, height = (side * self.scale for side in self.size)
+        return pycolmap.Camera(
+            camera_id=camera_id,
+            model="SIMPLE_RADIAL",
+            width=max(round(width), 1),
+            height=max(round(height), 1),
+            params=[(self.lens.focal or USUAL_FOCAL) * max(width, height), width / 2, height / 2, 0],
+            has_prior_focal_length=self.lens.focal is not None,
+        )
+
+
+@dataclass(frozen=True)
+class ShotReader:
+    """Keeps no pixels: a photo is read again in the rare case that it needs more renditions."""
+
+    max_pixels: int
+    budget: MemoryBudget = field(default_factory=MemoryBudget)
+
+    def read(self, entry: Entry) -> Shot:
+        header = read_header(entry.path, self.max_pixels)
+        with self.budget.reserve(working_memory(header)):
+            metadata = read_reduced(entry.path, 1, self.max_pixels)[0].metadata
+        size = header.width, header.height
+        return self.extend(Shot(entry, size, metadata.orientation, read_lens(metadata.exif, size)), [PLAIN])
+
+    def extend(self, shot: Shot, renditions: Sequence[Rendition]) -> Shot:
+        """The shot with keypoints for these renditions too."""
+        if wanted := [rendition for rendition in renditions if rendition not in shot.keypoints]:
+            picture = self.picture(shot.entry, WORKING_SIDE)
+            to_working = (np.array(shot.size) * shot.scale / picture.rgb.shape[1::-1]).astype(np.float32)
+            for rendition in wanted:
+                found = _detect(picture, rendition)
+                shot = _with_keypoints(shot, rendition, replace(found, xy=found.xy * to_working))
+        return shot
+
+    def picture(self, entry: Entry, long_side: int) -> Thumbnail:
+        with self.budget.reserve(working_memory(read_header(entry.path, self.max_pixels))):
+            return read_thumbnail(entry.path, long_side, entry.mask, self.max_pixels)
+
+
+def _detect(picture: Thumbnail, rendition: Rendition) -> Features:
+    turn = _UP[picture.orientation]
+    angle = turn if rendition.upright else None
+    if rendition.squeeze == 1:
+        return detect_features(picture, KEYPOINTS * (2 if rendition.upright else 1), angle)
+    squeezed, to_picture = _squeeze(picture, rendition.squeeze, np.radians(rendition.direction + turn))
+    found = detect_features(squeezed, round(KEYPOINTS / rendition.squeeze), angle)
+    return replace(found, xy=(found.xy @ to_picture[:, :2].T + to_picture[:, 2]).astype(np.float32))
+
+
+def _squeeze(picture: Thumbnail, factor: float, direction: float) -> tuple[Thumbnail, np.ndarray]:
+    """The picture shortened along a direction, and the [2, 3] map from its positions back to the picture's."""
+    height, width, _ = picture.rgb.shape
+    along = np.array([np.cos(direction), np.sin(direction)])
+    linear = np.eye(2) - (1 - 1 / factor) * np.outer(along, along)
+    corners = np.array([[0, 0], [width, 0], [0, height], [width, height]]) @ linear
+    origin, size = corners.min(axis=0), np.ceil(np.ptp(corners, axis=0)).astype(int).tolist()
+    forward = np.column_stack([linear, linear @ [0.5, 0.5] - origin - 0.5])  # OpenCV's centres are whole
+
+    offsets = np.dstack(np.meshgrid(np.arange(-3, 4), np.arange(-3, 4)))
+    spread = 0.25 * (factor**2 - 1) * np.outer(along, along) + 0.15 * np.eye(2)  # against aliasing
+    kernel = np.exp(-0.5 * ((offsets @ np.linalg.inv(spread)) * offsets).sum(axis=2))
+    rgb = cv2.warpAffine(
+        cv2.filter2D(picture.rgb, -1, kernel / kernel.sum()), forward, size, borderMode=cv2.BORDER_REPLICATE
+    )
+    valid = np.ones((height, width), np.uint8) if picture.valid is None else picture.valid.astype(np.uint8)
+    valid = cv2.erode(
+        cv2.warpAffine(valid, forward, size, flags=cv2.INTER_NEAREST), np.ones((5, 5), np.uint8)
+    )
+    back = np.linalg.inv(linear)
+    return Thumbnail(rgb, valid > 0), np.column_stack([back, back @ origin])
+
+
+def _with_keypoints(shot: Shot, rendition: Rendition, features: Features) -> Shot:
+    """Keypoints at one place count as one, so that a track runs on whichever of them matched."""
+    xy, place = np.unique(features.xy, axis=0, return_inverse=True)
+    distance, rows = KDTree(shot.places).query(xy, distance_upper_bound=SAME_PLACE)
+    new = np.isinf(distance)
+    rows[new] = len(shot.places) + np.arange(new.sum())
+    keypoints = shot.keypoints | {rendition: Keypoints(features, rows[place.ravel()])}
+    return replace(shot, places=np.concatenate([shot.places, xy[new]]), keypoints=keypoints)
