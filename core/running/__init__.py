@@ -1,0 +1,1 @@
+"""Running a long fit: checking that it fits in memory, limiting its threads, stopping and resuming it."""

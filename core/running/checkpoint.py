@@ -1,0 +1,56 @@
+"""A fit's state in one safetensors file, whose metadata says whose state it is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ..errors import Chroma3dError, InputError
+from ..output.atomic import atomic_file
+
+_FORMAT, _VERSION = "chroma3d-checkpoint", "1"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    job: str  # stands for the input files and the settings
+
+    def claim(self, overwrite: bool) -> None:
+        """Refuse to go on if that would cost another job its progress."""
+        if overwrite or not self.path.exists():
+            return
+        try:
+            with safe_open(self.path, "pt") as file:
+                stored = file.metadata() or {}
+        except SafetensorError as error:
+            raise InputError(f"{self.path}: damaged; pass --overwrite to start again") from error
+        if not self._label().items() <= stored.items():
+            raise InputError(
+                f"{self.path}: is an unfinished fit of other photos or settings; "
+                "repeat that command to finish it, or pass --overwrite to start again"
+            )
+
+    def load(self, views: str) -> dict[str, torch.Tensor] | None:
+        """The state, if it is this job's and was fitted to these very `views` (a digest)."""
+        try:
+            with safe_open(self.path, "pt") as file:
+                if file.metadata() != self._label() | {"views": views}:
+                    return None
+                return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError):
+            return None
+
+    def save(self, state: Mapping[str, torch.Tensor], views: str) -> None:
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
+        with atomic_file(self.path) as staged:
+            try:
+                safetensors.torch.save_file(tensors, staged, self._label() | {"views": views})
+            except SafetensorError as error:
+                raise Chroma3dError(f"{self.path}: {error}") from error
+
+    def _label(self) -> dict[str, str]:
+        return {"format": _FORMAT, "version": _VERSION, "job": self.job}

@@ -1,0 +1,61 @@
+"""The memory that a reconstruction needs, estimated from the photos' sizes before any is decoded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import InputError
+from ..wording import count
+
+_GIB = 1 << 30
+# Bytes, from the peak resident memory of fits on a CPU, rounded up.
+_LIBRARIES = 700 << 20
+_PER_GAUSSIAN = 2000  # with its gradients, the optimizer's moments and a checkpoint's copy of it
+_PER_STORED_PIXEL = 24  # every view is held, with its weights and smaller copies
+_PER_RENDERED_PIXEL = 250  # one view at a time
+
+
+@dataclass(frozen=True)
+class Job:
+    sizes: Sequence[tuple[int, int]]  # each photo's width and height
+    long_side: int
+    gaussians: int
+
+    def pixel_bytes(self) -> int:
+        sizes = np.array(self.sizes, float).reshape(-1, 2)
+        pixels = sizes.prod(axis=1) * np.minimum(1, self.long_side / sizes.max(axis=1)) ** 2
+        return int(_PER_STORED_PIXEL * pixels.sum() + _PER_RENDERED_PIXEL * pixels.max(initial=0))
+
+    def bytes_needed(self) -> int:
+        return _LIBRARIES + _PER_GAUSSIAN * self.gaussians + self.pixel_bytes()
+
+
+def check_memory(job: Job, available: int, where: str) -> None:
+    """Refuse a job that needs more than the `available` bytes of `where`, and name settings that fit."""
+    if job.bytes_needed() <= available:
+        return
+    smaller = _shrunk(job, available)
+    if smaller is None:
+        advice = "leave photos out with --exclude, or use a larger machine"
+    else:
+        options = [f"--gaussians {smaller.gaussians}"] * (smaller.gaussians < job.gaussians)
+        options += [f"--resolution {smaller.long_side}"] * (smaller.long_side < job.long_side)
+        advice = f"pass {' '.join(options)}"
+    raise InputError(
+        f"{count(len(job.sizes), 'photo')} at {job.long_side:,} px with {count(job.gaussians, 'Gaussian')} "
+        f"need about {job.bytes_needed() / _GIB:,.1f} GiB of memory, "
+        f"but {where} has {available / _GIB:,.1f} GiB; {advice}"
+    )
+
+
+def _shrunk(job: Job, available: int) -> Job | None:
+    """Cut whichever costs more, the Gaussians or the pixels, until the job fits with room to spare."""
+    while job.bytes_needed() > 0.8 * available:
+        if _PER_GAUSSIAN * job.gaussians > job.pixel_bytes():
+            job = Job(job.sizes, job.long_side, job.gaussians * 3 // 4 // 1000 * 1000)
+        else:
+            job = Job(job.sizes, job.long_side * 7 // 8 // 16 * 16, job.gaussians)
+        if job.gaussians == 0 or job.long_side < 128:
+            return None
+    return job

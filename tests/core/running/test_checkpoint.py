@@ -1,0 +1,35 @@
+import pytest
+import torch
+from chroma3d.core.errors import InputError
+from chroma3d.core.running.checkpoint import Checkpoint
+
+
+@pytest.fixture
+def saved(tmp_path):
+    checkpoint = Checkpoint(tmp_path / "state.safetensors", "job")
+    checkpoint.save({"step": torch.tensor(7), "means": torch.arange(6.0).view(2, 3).T}, "views")
+    return checkpoint
+
+
+def test_only_the_same_job_on_the_same_views_gets_the_state(saved):
+    saved.claim(overwrite=False)
+    state = saved.load("views")
+    assert state["step"] == 7 and state["means"].tolist() == [[0, 3], [1, 4], [2, 5]]
+    assert saved.load("other views") is None
+    assert Checkpoint(saved.path, "other job").load("views") is None
+
+
+def test_another_job_must_be_told_to_overwrite(saved):
+    other = Checkpoint(saved.path, "other job")
+    with pytest.raises(InputError, match="unfinished fit of other photos or settings"):
+        other.claim(overwrite=False)
+    other.claim(overwrite=True)
+    assert saved.load("views")
+
+
+@pytest.mark.parametrize("length", [0, 20, -1])
+def test_a_truncated_checkpoint_is_never_loaded(saved, length):
+    saved.path.write_bytes(saved.path.read_bytes()[:length])
+    with pytest.raises(InputError, match="damaged; pass --overwrite"):
+        saved.claim(overwrite=False)
+    assert saved.load("views") is None

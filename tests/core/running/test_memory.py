@@ -1,0 +1,39 @@
+import re
+
+import pytest
+from chroma3d.core.errors import InputError
+from chroma3d.core.running.memory import Job, check_memory
+
+GIB = 1 << 30
+
+
+def test_photos_count_at_the_size_that_they_are_fitted_at():
+    def needed(size, long_side):
+        return Job([size] * 10, long_side, 50_000).bytes_needed()
+
+    assert needed((8000, 6000), 800) == pytest.approx(needed((600, 800), 4000))
+    assert needed((8000, 6000), 800) < 2 * GIB < needed((8000, 6000), 4000)
+
+
+@pytest.mark.parametrize(
+    ("photos", "long_side", "gaussians", "options"),
+    [
+        (10, 512, 10**8, ["gaussians"]),
+        (900, 4000, 50_000, ["resolution"]),
+        (300, 2000, 10**7, ["gaussians", "resolution"]),
+    ],
+)
+def test_a_refusal_names_settings_that_fit(photos, long_side, gaussians, options):
+    sizes = [(4000, 3000)] * photos
+    with pytest.raises(InputError, match=r"but this machine has 8\.0 GiB") as refusal:
+        check_memory(Job(sizes, long_side, gaussians), 8 * GIB, "this machine")
+    advice = {name: int(value) for name, value in re.findall(r"--(\w+) (\d+)", str(refusal.value))}
+    assert list(advice) == options
+    check_memory(
+        Job(sizes, advice.get("resolution", long_side), advice.get("gaussians", gaussians)), 8 * GIB, ""
+    )
+
+
+def test_when_no_settings_would_do_it_says_so():
+    with pytest.raises(InputError, match="leave photos out"):
+        check_memory(Job([(4000, 3000)] * 50_000, 512, 50_000), 2 * GIB, "this machine")
