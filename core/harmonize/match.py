@@ -12,10 +12,10 @@ from ..matching.tracks import Tracks
 from ..photos.thumbnail import Thumbnail
 from ..workers import Workers
 from .bake import bake_grid, identity_grid
-from .equations import batch_evidence
 from .guess import Recolouring, guess_correction, profile_conversion
 from .light import modes_at
-from .response import Response
+from .polish import fit_polish
+from .response import LUMA, Response
 from .solve import solve_responses
 
 MIRRORED_ORIENTATIONS = (2, 4, 5, 7)
@@ -58,7 +58,7 @@ def grids_from_overlaps(
     members = [np.flatnonzero(groups == group) for group in range(groups.max() + 1)]
     anchors = [reference if reference in group else _most_typical(group, palettes) for group in members]
     is_anchor = np.isin(np.arange(len(thumbnails)), anchors)
-    parameters = solve_responses(batch_evidence(overlaps, in_colour), is_anchor, workers)
+    parameters = solve_responses(overlaps, is_anchor, in_colour, workers)
 
     def to_anchor(index: int, rgb: np.ndarray, xy: np.ndarray | None = None) -> np.ndarray:
         shared = Response.of(parameters[index], None if xy is None else modes_at(xy)).to_shared(rgb)
@@ -81,8 +81,19 @@ def grids_from_overlaps(
     def bake(index: int) -> np.ndarray:
         if index == reference:
             return identity_grid()
-        return bake_grid(lambda rgb, xy: onward[groups[index]](to_anchor(index, rgb, xy)), palettes[index])
+        polish = fit_polish(index, overlaps_of[index], reference, to_anchor)
 
+        def mapping(rgb: np.ndarray, xy: np.ndarray) -> np.ndarray:
+            mapped = onward[groups[index]](polish(to_anchor(index, rgb, xy), xy))
+            return mapped if in_colour[index] else (LUMA @ mapped)[:, None].repeat(3, axis=1)
+
+        return bake_grid(mapping, palettes[index])
+
+    overlaps_of: list[list[Overlap]] = [[] for _ in thumbnails]
+    for overlap in overlaps:
+        for index, other in (overlap.pair, overlap.pair[::-1]):
+            if in_colour[other] or not in_colour[index]:
+                overlaps_of[index].append(overlap)
     target = pooled_colours(groups[reference])
     onward = [anchor_to_reference(group) for group in range(len(members))]
     return Solution(np.stack(list(workers.map(bake, range(len(thumbnails))))), groups != groups[reference])

@@ -23,18 +23,19 @@ class _Kind:
     shape: np.ndarray  # the precision matrix at a scale of 1
     # Only for fields. Gloss and parallax pass for uneven light of about this size, which is best left alone.
     negligible: float = 0
+    chromatic: bool = False  # a black-and-white photo has none of these
 
 
 _PIECES = np.arange(SLOPES.stop - SLOPES.start)
 _KINDS = (
     _Kind(slice(GAIN.start, GAIN.start + 1), 2.0, np.eye(1)),
-    _Kind(slice(GAIN.start + 1, GAIN.stop), 0.4, np.eye(2)),
-    _Kind(MIX, 0.15, np.eye(6)),
+    _Kind(slice(GAIN.start + 1, GAIN.stop), 0.4, np.eye(2), chromatic=True),
+    _Kind(MIX, 0.15, np.eye(6), chromatic=True),
     _Kind(FLARE, 0.01, np.diag([1.0, 9, 9])),
     # One gamma for the whole curve, and a smooth wander about it.
     _Kind(SLOPES, 0.3, np.linalg.inv(1 + 0.5 * np.exp(-abs(_PIECES - _PIECES[:, None]) / 3))),
     _Kind(BRIGHTNESS, 0.1, np.eye(BRIGHTNESS.stop - BRIGHTNESS.start), negligible=0.035),
-    _Kind(TINT, 0.02, np.eye(TINT.stop - TINT.start), negligible=0.006),
+    _Kind(TINT, 0.02, np.eye(TINT.stop - TINT.start), negligible=0.006, chromatic=True),
 )
 _FROZEN = 1e-4
 
@@ -42,15 +43,16 @@ _FROZEN = 1e-4
 class Prior:
     """`anchors` [N] bool marks one photo per group. It keeps its light, and sets the group's contrast."""
 
-    def __init__(self, anchors: np.ndarray) -> None:
-        self._anchors = anchors
+    def __init__(self, anchors: np.ndarray, in_colour: np.ndarray) -> None:
+        self._anchors, self._in_colour = anchors, in_colour
         self._scales = np.array([np.full(len(anchors), kind.scale) for kind in _KINDS])
 
     def precision(self, count: int) -> np.ndarray:
         """[N, count, count], for each photo's first `count` parameters."""
         precision = np.zeros((len(self._anchors), COUNT, COUNT))
         for kind, scale in zip(_KINDS, self._scales, strict=True):
-            scale = np.where(self._anchors, _FROZEN, scale) if kind.negligible else scale
+            frozen = (self._anchors & (kind.negligible > 0)) | (~self._in_colour & kind.chromatic)
+            scale = np.where(frozen, _FROZEN, scale)
             precision[:, kind.part, kind.part] = kind.shape / scale[:, None, None] ** 2
         below_shoulder = np.isin(_PIECES, _PIECES[:-2])
         mean_slope = below_shoulder / below_shoulder.sum()

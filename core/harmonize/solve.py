@@ -5,9 +5,10 @@ from functools import partial
 
 import numpy as np
 
+from ..matching.overlap import Overlap
 from ..workers import Workers
 from .blocks import BlockSystem
-from .equations import Evidence, linearize
+from .equations import Evidence, batch_evidence, linearize
 from .prior import Prior
 from .response import COUNT, GAIN, GLOBAL_COUNT, SLOPES
 
@@ -17,11 +18,14 @@ FIELDS_JUDGED_AT = len(SCHEDULE) - 3  # once only: judging again would shrink th
 MAX_SLOPE_STEP = 0.7
 
 
-def solve_responses(evidence: Sequence[Evidence], anchors: np.ndarray, workers: Workers) -> np.ndarray:
+def solve_responses(
+    overlaps: Sequence[Overlap], anchors: np.ndarray, in_colour: np.ndarray, workers: Workers
+) -> np.ndarray:
     """[N, COUNT] parameters. `anchors` [N] bool marks one photo in each group."""
-    parameters, prior = np.zeros((len(anchors), COUNT)), Prior(anchors)
-    if not evidence:
+    parameters, prior = np.zeros((len(anchors), COUNT)), Prior(anchors, in_colour)
+    if not overlaps:
         return parameters
+    evidence = batch_evidence(overlaps, in_colour)
     previous = np.empty((len(anchors), 0))
     with workers.progress(len(SCHEDULE), "Solving") as bar:
         for number, count in enumerate(SCHEDULE):

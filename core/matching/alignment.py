@@ -39,7 +39,7 @@ def align(first: np.ndarray, second: np.ndarray, matches: Matches) -> Alignment 
 
 
 def warp(picture: np.ndarray, xy: np.ndarray) -> np.ndarray:
-    return cv2.remap(picture, xy, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)  # type: ignore[call-overload]
+    return cv2.remap(picture, xy, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
 
 
 def _interpolate_matches(matches: Matches, shape: tuple[int, ...]) -> np.ndarray | None:

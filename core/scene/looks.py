@@ -15,4 +15,6 @@ from ...kernels.rasterize.inputs import SH_DC, Splats
 def with_look(splats: Splats, features: torch.Tensor, look: torch.Tensor) -> Splats:
     """`features` is [G, K]."""
     change = (SH_DC * splats.sh_dc + 0.5) @ look[:3] + look[3] + features @ look[4:]
-    return replace(splats, sh_dc=splats.sh_dc + change / SH_DC, sh_rest=splats.sh_rest + splats.sh_rest @ look[:3])
+    return replace(
+        splats, sh_dc=splats.sh_dc + change / SH_DC, sh_rest=splats.sh_rest + splats.sh_rest @ look[:3]
+    )
