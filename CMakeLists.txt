@@ -16,7 +16,10 @@ include(kernels/native/cuda.cmake)
 nanobind_add_module(_cpu kernels/native/cpu_module.cpp)
 add_cpu_kernels(_cpu
   SOURCES kernels/native/cpu_path.cpp kernels/slicing/cpu/strips.cpp kernels/slicing/cuda/on_host.cpp
-  PER_PATH kernels/slicing/cpu/rows.cpp)
+          kernels/native/team.cpp kernels/rasterize/cpu/frame.cpp kernels/training/cpu/drivers.cpp
+  PER_PATH kernels/slicing/cpu/rows.cpp kernels/rasterize/cpu/project.cpp kernels/rasterize/cpu/blend.cpp
+           kernels/training/cpu/adam.cpp kernels/training/cpu/loss.cpp)
+target_link_libraries(_cpu PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(_cpu PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 install(TARGETS _cpu LIBRARY DESTINATION chroma3d/kernels)
 

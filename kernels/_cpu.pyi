@@ -16,3 +16,21 @@ def slice_backward(
     sizes: Sequence[int], grids: int, images: int, image_type: str, result_grads: int, grid_grads: int,
     image_grads: int, path: str, threads: int, /,
 ) -> None: ...  # fmt: skip
+def adam_step(
+    parameter: int, gradient: int, mean: int, variance: int, visible: int, size: int, row_size: int,
+    mean_rate: float, variance_rate: float, step_size: float, eps: float, path: str, threads: int, /,
+) -> None: ...  # fmt: skip
+def photometric_loss(
+    rendered: int, target: int, weight: int, gradient: int, width: int, height: int, ssim_share: float,
+    path: str, threads: int, /,
+) -> float: ...  # fmt: skip
+
+class Frame:
+    def __init__(
+        self, gaussians: Sequence[int], count: int, rest_count: int, sh_degree: int, world_to_camera: int,
+        pinhole: Sequence[float], width: int, height: int, images: Sequence[int], path: str, threads: int, /,
+    ) -> None: ...  # fmt: skip
+    def backward(
+        self, image_grads: Sequence[int], gaussian_grads: Sequence[int], pose_grad: int,
+        usage: Sequence[int], threads: int, /,
+    ) -> None: ...  # fmt: skip

@@ -1,9 +1,11 @@
 // The Python module chroma3d.kernels._cpu.
 #include <nanobind/stl/vector.h>
 
+#include "../rasterize/bindings.h"
 #include "../slicing/bindings.h"
 #include "../slicing/cpu/strips.h"
 #include "../slicing/cuda/kernels.h"
+#include "../training/bindings.h"
 #include "cuda_build.h"
 
 using namespace chroma3d;
@@ -18,6 +20,8 @@ NB_MODULE(_cpu, module) {
         +[](const slicing::Backward& problem, std::string path, int threads) {
             slicing::cpu_backward(problem, cpu_path_named(path), threads);
         });
+    rasterize::bind(module);
+    training::bind(module);
 
     module.attr("CUDA_BUILT") = cuda_built;
     module.attr("CUDA_BUILD_NOTE") = cuda_build_note;

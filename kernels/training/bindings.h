@@ -1,0 +1,36 @@
+// The Python functions for Adam and the loss. Arrays arrive as addresses, or 0; the callers check them.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+
+#include "cpu/drivers.h"
+
+namespace chroma3d::training {
+
+inline void bind(nanobind::module_& module) {
+    using WithoutGil = nanobind::call_guard<nanobind::gil_scoped_release>;
+    static constexpr auto at = [](uintptr_t address) { return reinterpret_cast<float*>(address); };
+
+    module.def(
+        "adam_step",
+        [](uintptr_t parameter, uintptr_t gradient, uintptr_t mean, uintptr_t variance, uintptr_t visible,
+           int64_t size, int64_t row_size, float mean_rate, float variance_rate, float step_size, float eps,
+           const std::string& path, int threads) {
+            adam_step({at(parameter), at(gradient), at(mean), at(variance), reinterpret_cast<bool*>(visible),
+                       size, row_size, mean_rate, variance_rate, step_size, eps},
+                      cpu_path_named(path), threads);
+        },
+        WithoutGil());
+    module.def(
+        "photometric_loss",
+        [](uintptr_t rendered, uintptr_t target, uintptr_t weight, uintptr_t gradient, int width, int height,
+           float ssim_share, const std::string& path, int threads) {
+            return photometric_loss(
+                {at(rendered), at(target), at(weight), at(gradient), width, height, ssim_share},
+                cpu_path_named(path), threads);
+        },
+        WithoutGil());
+}
+
+}  // namespace chroma3d::training

@@ -1,0 +1,31 @@
+// Cuts Adam's and the loss's work into tasks.
+#include "drivers.h"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "../../native/team.h"
+
+namespace chroma3d::training {
+
+void adam_step(const Adam& adam, CpuPath path, int threads) {
+    constexpr int64_t task_size = 4 * adam_chunk;
+    run_tasks(divide_up(adam.size, task_size), threads, [&](int64_t task) {
+        const int64_t end = std::min(adam.size, (task + 1) * task_size);
+        for (int64_t begin = task * task_size; begin < end; begin += adam_chunk)
+            FOR_CPU_PATH(path, adam_update)(adam, begin);
+    });
+}
+
+double photometric_loss(const Loss& loss, CpuPath path, int threads) {
+    const int64_t columns = divide_up(loss.width, loss_patch_width);
+    std::vector<double> shares(columns * divide_up(loss.height, loss_patch_height));
+    run_tasks(shares.size(), threads, [&](int64_t patch) {
+        const int left = int(patch % columns) * loss_patch_width, top = int(patch / columns) * loss_patch_height;
+        shares[patch] = FOR_CPU_PATH(path, patch_loss)(loss, left, top);
+    });
+    return std::accumulate(shares.begin(), shares.end(), 0.0);
+}
+
+}  // namespace chroma3d::training
