@@ -2,11 +2,13 @@
 
 from .doctor import doctor
 from .program import make_program, run_program
+from .reconstruct import reconstruct
+from .render import render
 
 app = make_program(
     "wild3r",
-    "The 3D half of chroma3d. This version only checks the machine; see `chroma` for photos.",
-    {"doctor": doctor},
+    "Turn photos into a Gaussian-splat scene, and draw it in any photo's look.",
+    {"reconstruct": reconstruct, "render": render, "doctor": doctor},
 )
 
 

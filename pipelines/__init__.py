@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from .apply import ApplyResult, ApplySettings, apply_grids
     from .doctor import Diagnosis, diagnose
     from .harmonize import HarmonizeResult, HarmonizeSettings, harmonize_photos
+    from .reconstruct import ReconstructResult, ReconstructSettings, reconstruct_scene
+    from .render import RenderResult, RenderSettings, render_scene
     from .select_ref import SelectResult, SelectSettings, select_reference
     from .simulate_isp import SimulateResult, SimulateSettings, simulate_photos
 
@@ -21,6 +23,8 @@ _MODULES = {
     "apply": ["ApplyResult", "ApplySettings", "apply_grids"],
     "doctor": ["Diagnosis", "diagnose"],
     "harmonize": ["HarmonizeResult", "HarmonizeSettings", "harmonize_photos"],
+    "reconstruct": ["ReconstructResult", "ReconstructSettings", "reconstruct_scene"],
+    "render": ["RenderResult", "RenderSettings", "render_scene"],
     "select_ref": ["SelectResult", "SelectSettings", "select_reference"],
     "simulate_isp": ["SimulateResult", "SimulateSettings", "simulate_photos"],
 }
@@ -33,6 +37,10 @@ __all__ = [
     "HarmonizeResult",
     "HarmonizeSettings",
     "InputError",
+    "ReconstructResult",
+    "ReconstructSettings",
+    "RenderResult",
+    "RenderSettings",
     "SelectResult",
     "SelectSettings",
     "SimulateResult",
@@ -40,6 +48,8 @@ __all__ = [
     "apply_grids",
     "diagnose",
     "harmonize_photos",
+    "reconstruct_scene",
+    "render_scene",
     "select_reference",
     "simulate_photos",
 ]

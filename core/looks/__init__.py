@@ -1,0 +1,1 @@
+"""Giving a scene the look of a photo, by changing its Gaussians' colours."""

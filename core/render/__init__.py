@@ -1,0 +1,1 @@
+"""Pictures of a scene: through any camera, or along a path."""

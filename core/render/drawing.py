@@ -1,0 +1,120 @@
+"""A scene's picture through a pinhole, or through any of COLMAP's lenses."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import cv2
+import numpy as np
+import torch
+
+from ...kernels.rasterize.inputs import Camera, Splats
+from ...kernels.rasterize.render import rasterize
+
+if TYPE_CHECKING:
+    import pycolmap
+
+_SOLID = 0.5  # the alpha from which a pixel has a depth
+_WIDEST = np.cos(np.radians(62))  # a lens that reaches further from its axis is drawn on a cube's faces
+_SOLVED_RAYS = 512  # along the longer side; a lens is smooth enough to interpolate the rest
+_MARGIN = 2  # pixels that cubic interpolation reads
+_CUBE = np.array(
+    [np.roll(np.eye(3), axis, axis=1) * [[sign], [1], [sign]] for axis in range(3) for sign in (1, -1)]
+)
+
+
+@dataclass(frozen=True)
+class Viewpoint:
+    camera: Camera  # with a lens, the pinhole that is most like it
+    lens: "pycolmap.Camera | None" = None  # None for a pinhole
+
+
+@dataclass(frozen=True)
+class Picture:
+    rgb: np.ndarray  # [h, w, 3] float32, over black; may exceed 1
+    alpha: np.ndarray  # [h, w]
+    weighted_depth: np.ndarray  # [h, w]: depth times alpha
+
+    def rgb8(self) -> np.ndarray:
+        return (np.clip(self.rgb, 0, 1) * 255 + 0.5).astype(np.uint8)
+
+    def depth(self) -> np.ndarray:
+        """[h, w] float32, zero where the pixel is mostly empty."""
+        return np.where(self.alpha >= _SOLID, self.weighted_depth / np.maximum(self.alpha, _SOLID), 0)
+
+
+def draw(splats: Splats, camera: Camera) -> Picture:
+    with torch.no_grad():
+        pose = camera.world_to_camera.to(splats.means.device)
+        rendering = rasterize(splats, replace(camera, world_to_camera=pose))
+    return Picture(*(part.cpu().numpy() for part in (rendering.rgb, rendering.alpha, rendering.depth)))
+
+
+def draw_through(splats: Splats, viewpoint: Viewpoint) -> Picture:
+    """With the lens's distortion, so that the picture lines up with the photo that it took.
+
+    Depth is along the axis, except for fisheyes and panoramas, where it is along each pixel's ray.
+    """
+    camera, lens = viewpoint.camera, viewpoint.lens
+    if lens is None:
+        return draw(splats, camera)
+    shape = camera.height, camera.width
+    rgb, alpha, depth = np.zeros((*shape, 3), np.float32), *np.zeros((2, *shape), np.float32)
+    for face in _faces(lens.model_name, tuple(lens.params), camera.width, camera.height, camera.fx):
+        pose = face.camera.world_to_camera @ camera.world_to_camera
+        flat = draw(splats, replace(face.camera, world_to_camera=pose))
+        np.copyto(rgb, cv2.remap(flat.rgb, *face.xy, cv2.INTER_CUBIC), where=face.pixels[..., None])
+        np.copyto(alpha, cv2.remap(flat.alpha, *face.xy, cv2.INTER_LINEAR), where=face.pixels)
+        along_axis = cv2.remap(flat.weighted_depth, *face.xy, cv2.INTER_LINEAR)
+        np.copyto(
+            depth, along_axis if lens.is_perspective_pinhole() else along_axis / face.z, where=face.pixels
+        )
+    return Picture(rgb, alpha, depth)
+
+
+@dataclass(frozen=True)
+class _Face:
+    """A pinhole that sees some of a lens's pixels."""
+
+    camera: Camera  # posed in the lens's frame
+    pixels: np.ndarray  # [h, w] bool: those that it supplies
+    xy: tuple[np.ndarray, np.ndarray]  # [h, w] each: where they are in its picture, as cv2.remap takes it
+    z: np.ndarray  # [h, w]: their unit rays' components along its axis
+
+
+@lru_cache(maxsize=1)
+def _faces(model: str, params: tuple[float, ...], width: int, height: int, focal: float) -> list[_Face]:
+    import pycolmap
+
+    rays = _rays(pycolmap.Camera(model=model, width=width, height=height, params=params))
+    return list(_split(rays, focal))
+
+
+def _split(rays: np.ndarray, focal: float) -> Iterator[_Face]:
+    """`rays` is [h, w, 3], NaN where the lens sees nothing."""
+    seen = np.isfinite(rays).all(axis=2)
+    turns = _CUBE if (rays[seen, 2] < _WIDEST).any() else np.eye(3)[None]
+    nearest = (rays @ turns[:, 2].T.astype(np.float32)).argmax(axis=2)
+    for index, turn in enumerate(turns):
+        if not (pixels := seen & (nearest == index)).any():
+            continue
+        turned = np.where(pixels[..., None], rays @ turn.T.astype(np.float32), np.float32([0, 0, 1]))
+        x, y, z = np.moveaxis(turned, 2, 0)
+        x, y = x * np.float32(focal) / z, y * np.float32(focal) / z
+        cx, cy = (_MARGIN - float(np.floor(axis[pixels].min())) for axis in (x, y))
+        width, height = (int(np.ceil(axis[pixels].max() + c)) + _MARGIN for axis, c in ((x, cx), (y, cy)))
+        pose = torch.eye(4)
+        pose[:3, :3] = torch.from_numpy(turn)
+        yield _Face(
+            Camera(pose, focal, focal, cx, cy, width, height), pixels, (x + (cx - 0.5), y + (cy - 0.5)), z
+        )
+
+
+def _rays(lens: "pycolmap.Camera") -> np.ndarray:
+    """[h, w, 3] float32: the unit ray through each pixel's centre."""
+    step = -(-max(lens.width, lens.height) // _SOLVED_RAYS)
+    x, y = ((np.arange(-1, side // step + 2) + 0.5) * step for side in (lens.width, lens.height))
+    coarse = lens.cam_ray_from_img(np.dstack(np.meshgrid(x, y)).reshape(-1, 2)).reshape(len(y), len(x), 3)
+    fine = cv2.resize(coarse.astype(np.float32), None, fx=step, fy=step, interpolation=cv2.INTER_LINEAR)
+    return fine[step : step + lens.height, step : step + lens.width]

@@ -1,0 +1,49 @@
+"""Where a scene's subject is, how large it is, and which way is up."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...kernels.rasterize.inputs import Camera, Splats
+
+_SAMPLE = 20_000
+_QUARTER_TURNS = np.array(
+    [[[c, -s, 0], [s, c, 0], [0, 0, 1]] for c, s in ((1, 0), (0, 1), (-1, 0), (0, -1))], np.float64
+)
+
+
+def subject_points(splats: Splats) -> np.ndarray:
+    """[P, 3] float64: a sample of the smaller, more solid Gaussians, which leaves out sky and haze."""
+    sample = splats.map(lambda rows: rows[:: len(splats) // _SAMPLE + 1].cpu())
+    solid = sample.opacity_logits >= sample.opacity_logits.quantile(0.3)
+    sizes = sample.log_scales[solid].amax(dim=1)
+    return sample.means[solid][sizes <= sizes.quantile(0.7)].double().numpy()
+
+
+def poses_of(cameras: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray]:
+    """The rotations from world to camera, [V, 3, 3], and the centres, [V, 3]."""
+    matrices = np.array([camera.world_to_camera.tolist() for camera in cameras])
+    return matrices[:, :3, :3], -np.einsum("vij,vi->vj", matrices[:, :3, :3], matrices[:, :3, 3])
+
+
+def upright_turns(rotations: np.ndarray) -> np.ndarray:
+    """[V, 3, 3]: the quarter turn that stands each view up like most others. Portraits may lie sideways."""
+    down = rotations[:, 1].mean(axis=0)
+    if np.linalg.norm(down) < 0.3:  # as from a drone that looks straight down, and flies to and fro
+        down = rotations[0, 1]
+    return _QUARTER_TURNS[(_QUARTER_TURNS[:, 1] @ rotations @ down).argmax(axis=1)]
+
+
+def up_direction(cameras: Sequence[Camera]) -> np.ndarray:
+    """[3]. People tilt a camera up and down, but they keep its rows level."""
+    rotations, _ = poses_of(cameras)
+    rotations = upright_turns(rotations) @ rotations
+    rows = rotations[:, 0]
+    up = np.linalg.solve(rows.T @ rows / len(rows) + 0.01 * np.eye(3), -rotations[:, 1].mean(axis=0))
+    return up / np.linalg.norm(up)
+
+
+def viewing_distance(points: np.ndarray, centres: np.ndarray) -> float:
+    """How far the cameras at [V, 3] usually stand from the [P, 3] points."""
+    offsets = points[:: len(points) // 500 + 1, None] - centres
+    return float(np.median(np.linalg.norm(offsets, axis=2))) or 1.0

@@ -1,0 +1,223 @@
+"""`wild3r render`: pictures of a scene at a model's cameras or along a path, in any photo's look."""
+
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import PositiveInt
+
+from ..core.collection.finding import Entry, Failure, _find_masks
+from ..core.errors import InputError
+from ..core.output.folder import Output, open_output
+from ..core.output.guard import check_apart
+from ..core.output.naming import records_folder
+from ..core.photos.reading import read_header
+from ..core.photos.thumbnail import read_thumbnail
+from ..core.render.drawing import Viewpoint, draw_through
+from ..core.render.files import depth_name, encode_depth, encode_png, open_video, png_names
+from ..core.render.viewpoints import Viewpoints, gather_viewpoints
+from ..core.resources import available_memory
+from ..core.running.threads import thread_limit
+from ..core.scene.store import LOOKS, MANIFEST, PLY, Scene, read_scene
+from ..core.wording import count
+from ..kernels.rasterize.render import choose_backend
+from .job import fingerprint
+from .settings import ReadSettings
+
+VIDEO = "path.mp4"
+_FRAME_RATE = 30
+_BYTES_PER_PIXEL = 120  # through a lens, and with depth
+_MOST_ENCODERS = 3  # frames are drawn one at a time, and this many threads keep up
+
+Look = Literal["located", "statistics"]
+
+
+class RenderSettings(ReadSettings):
+    format: Literal["png", "mp4"] | None = None  # None: png with cameras, mp4 without
+    depth: bool = False
+    frames: PositiveInt | None = None  # of a path; None: as many as a calm pace takes
+    size: tuple[PositiveInt, PositiveInt] | None = None  # a path's width and height
+    masks: Path | None = None  # for the reference
+    overwrite: bool = False
+
+
+@dataclass(frozen=True)
+class RenderResult:
+    out: Path
+    written: tuple[str, ...]  # paths within `out`
+    frames: int
+    gaussians: int
+    look: Look | None  # how the reference's look was found; None without one
+    device: str
+    device_reason: str
+    failures: tuple[Failure, ...]  # always empty: a render that cannot be finished raises
+    notes: tuple[str, ...]
+
+
+def render_scene(
+    scene: str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    cameras: str | PathLike[str] | None = None,
+    ref: str | PathLike[str] | None = None,
+    ref_camera: str | None = None,
+    settings: RenderSettings | None = None,
+) -> RenderResult:
+    """Draw a scene folder or any 3DGS PLY: a PNG per image of the COLMAP model `cameras`, or else a video.
+
+    `ref` gives it that photo's look; `ref_camera` names the image whose camera took the photo, if known.
+    Raises InputError for unusable input.
+    """
+    settings, source, out = settings or RenderSettings(), Path(scene), Path(out)
+    as_video = settings.format == "mp4" if settings.format else cameras is None
+    along_path = as_video or cameras is None
+    _check_options(settings, as_video, along_path)
+    reference = _find_reference(ref, ref_camera, settings)
+    device, reason = choose_backend(settings.device)
+
+    with thread_limit(settings.workers().threads):
+        loaded, notes = read_scene(source)
+        known = gather_viewpoints(loaded, None if cameras is None else Path(cameras), settings.exclude)
+        notes += known.notes
+        taken_by = None if ref_camera is None else known.named(ref_camera)
+        targets = (
+            known.along_path(settings.size, settings.frames, _FRAME_RATE) if along_path else known.chosen
+        )
+        _check_sizes(targets, settings.max_pixels)
+
+        folders, files = _inputs(source, known, reference, settings)
+        records = records_folder(out, is_workspace=False)
+        for place in (out, records):
+            check_apart(place, folders, files)
+        job = fingerprint(f"render {ref_camera}", settings, list(known.chosen), files)
+        with open_output(out, records, job, overwrite=settings.overwrite) as output:
+            loaded, look = replace(loaded, splats=loaded.splats.map(lambda rows: rows.to(device))), None
+            if reference:
+                loaded, look = _in_the_look_of(reference, loaded, known, taken_by, settings)
+            if look == "statistics":
+                notes.append(f"{ref}: could not be found in the scene, so only its overall colours were used")
+            written = _write(loaded, targets, output, as_video, settings, notes)
+    return RenderResult(
+        out, written, len(targets), len(loaded.splats), look, device.type, reason, (), tuple(notes)
+    )
+
+
+def _check_options(settings: RenderSettings, as_video: bool, along_path: bool) -> None:
+    if not along_path and (settings.size or settings.frames):
+        raise InputError("--size and --frames are for a path; with --cameras, each camera gives one picture")
+    if as_video and settings.size and any(side % 2 for side in settings.size):
+        raise InputError("--size {}x{}: an MP4 needs an even width and height".format(*settings.size))
+
+
+def _find_reference(
+    ref: str | PathLike[str] | None, ref_camera: str | None, settings: RenderSettings
+) -> Entry | None:
+    if ref is None:
+        if ref_camera is not None or settings.masks:
+            raise InputError(f"{'--masks' if settings.masks else '--ref-camera'} needs --ref")
+        return None
+    path = Path(ref)
+    if not path.is_file():
+        raise InputError(f"{path}: no such file (--ref)")
+    read_header(path, settings.max_pixels)
+    if settings.masks is None:
+        return Entry(path.name, path)
+    # Its mask may be in subfolders like the photo's own, and the longest such name is the surest.
+    parts = path.absolute().parts[1:]
+    names = ["/".join(parts[-length:]) for length in range(1, len(parts) + 1)]
+    return Entry(path.name, path, [*_find_masks(settings.masks, names).values()][-1])
+
+
+def _check_sizes(targets: Mapping[str, Viewpoint], max_pixels: int) -> None:
+    name, largest = max(targets.items(), key=lambda item: item[1].camera.width * item[1].camera.height)
+    width, height = largest.camera.width, largest.camera.height
+    if width * height > max_pixels:
+        raise InputError(
+            f"{name}: {width} x {height} is over {max_pixels:,} pixels; --max-pixels raises that"
+        )
+    if (needed := width * height * _BYTES_PER_PIXEL) > available_memory():
+        raise InputError(
+            f"{name}: drawing {width} x {height} takes {needed / 2**30:.0f} GiB, more than there is"
+        )
+
+
+def _inputs(
+    source: Path, known: Viewpoints, reference: Entry | None, settings: RenderSettings
+) -> tuple[list[Path], list[Path]]:
+    """The folders and the files that are read."""
+    folders = [folder for folder in (source, known.model, settings.masks) if folder and folder.is_dir()]
+    files = [source / name for name in (PLY, MANIFEST, LOOKS)] if source.is_dir() else [source]
+    files += sorted(known.model.iterdir()) if known.model else []
+    files += [path for path in (reference.path, reference.mask) if path] if reference else []
+    return folders, files
+
+
+def _in_the_look_of(
+    reference: Entry, scene: Scene, known: Viewpoints, taken_by: Viewpoint | None, settings: RenderSettings
+) -> tuple[Scene, Look]:
+    from ..core.looks.locating import WORKING_SIDE  # these import much of SciPy, which is slow
+    from ..core.looks.transfer import transfer_look
+
+    photo = read_thumbnail(reference.path, WORKING_SIDE, reference.mask, settings.max_pixels)
+    if photo.valid is not None and not photo.valid.any():
+        raise InputError(f"{reference.path}: is wholly masked or transparent, so it has no look")
+    hints = known.likely_for(reference.name)
+    relit = transfer_look(
+        scene, photo, known.overview, hints=hints, taken_by=taken_by, workers=settings.workers()
+    )
+    scene = replace(scene, splats=relit.splats, icc_profile=photo.icc_profile)
+    return scene, "located" if relit.camera else "statistics"
+
+
+def _write(
+    scene: Scene,
+    targets: Mapping[str, Viewpoint],
+    output: Output,
+    as_video: bool,
+    settings: RenderSettings,
+    notes: list[str],
+) -> tuple[str, ...]:
+    """The names of the job's files. Those that an earlier run of it finished are kept."""
+    pngs = png_names(targets)
+    colour = dict.fromkeys(targets, VIDEO) if as_video else pngs
+    depth = {name: depth_name(png) for name, png in pngs.items()} if settings.depth else {}
+    files = tuple(dict.fromkeys([*colour.values(), *depth.values()]))
+    missing = {file for file in files if not output.has(output.folder / file)}
+    if len(missing) < len(files):
+        notes.append(f"{output.folder}: kept {count(len(files) - len(missing), 'file')} from an earlier run")
+    drawing, empty = threading.Lock(), []
+
+    def render(name: str) -> np.ndarray | None:
+        with drawing:
+            picture = draw_through(scene.splats, targets[name])
+        if not picture.alpha.any():
+            empty.append(name)
+        if depth.get(name) in missing:
+            output.write(output.folder / depth[name], encode_depth(picture.depth()))
+        if as_video:
+            return picture.rgb8()
+        if colour[name] in missing:
+            output.write(output.folder / colour[name], encode_png(picture.rgb8(), scene.icc_profile))
+        return None
+
+    workers = settings.workers()
+    todo = [name for name in targets if missing & {colour[name], depth.get(name)}]
+    frames = replace(workers, threads=min(workers.threads, _MOST_ENCODERS)).map(render, todo, "Rendering")
+    with ExitStack() as stack:
+        if VIDEO in missing:
+            first = next(iter(targets.values())).camera
+            staged = stack.enter_context(output.stage(output.folder / VIDEO))
+            add_frame = stack.enter_context(
+                open_video(staged, (first.width, first.height), _FRAME_RATE, workers.threads)
+            )
+        for frame in frames:
+            if VIDEO in missing and frame is not None:
+                add_frame(frame)
+    if empty:
+        notes.append(f"{count(len(empty), 'picture')} came out black: are the cameras in this scene's frame?")
+    return files

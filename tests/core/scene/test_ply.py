@@ -1,0 +1,150 @@
+import struct
+from dataclasses import astuple, replace
+
+import numpy as np
+import pytest
+import torch
+from chroma3d.core.errors import InputError
+from chroma3d.core.scene.ply import read_ply, write_ply
+from chroma3d.core.scene.store import read_scene
+from rendering import random_splats
+
+ONE = {"x": 1, "y": 2, "z": 3, "f_dc_0": 0.25, "f_dc_1": 0.5, "f_dc_2": 0.75, "opacity": -1.5}
+ONE |= {"scale_0": -1, "scale_1": -2, "scale_2": -3, "rot_0": 2, "rot_1": 0, "rot_2": 1, "rot_3": 0}
+
+
+def by_hand(path, rows, form="binary_little_endian", kind="float", newline="\n", extra=()):
+    """A PLY of these dictionaries, made without the library that the product uses."""
+    lines = ["ply", f"format {form} 1.0", f"element vertex {len(rows)}"]
+    lines += [f"property {kind} {name}" for name in rows[0]] + [*extra, "end_header", ""]
+    code = {"binary_big_endian": ">"}.get(form, "<") + {"float": "f", "double": "d"}[kind] * len(rows[0])
+    body = [
+        (" ".join(map(str, row.values())) + newline).encode()
+        if form == "ascii"
+        else struct.pack(code, *row.values())
+        for row in rows
+    ]
+    path.write_bytes(newline.join(lines).encode() + b"".join(body))
+    return path
+
+
+@pytest.mark.parametrize("rest", [0, 3, 8, 15])
+def test_gaussians_come_back_as_they_were_written(tmp_path, rest):
+    splats = random_splats(rest=rest)
+    write_ply(tmp_path / "a.ply", splats, (500_000.25, -4e6, 0.0))
+    again, shift = read_ply(tmp_path / "a.ply")
+    torch.testing.assert_close(astuple(again), astuple(splats))
+    assert shift == (500_000.25, -4e6, 0.0)
+
+
+def test_the_file_has_the_original_layout_with_nothing_activated(tmp_path):
+    splats = random_splats(count=2, rest=3)
+    write_ply(tmp_path / "a.ply", replace(splats, quats_wxyz=3 * splats.quats_wxyz))
+    header, body = (tmp_path / "a.ply").read_bytes().split(b"end_header\n")
+    names = [
+        "x",
+        "y",
+        "z",
+        "nx",
+        "ny",
+        "nz",
+        "f_dc_0",
+        "f_dc_1",
+        "f_dc_2",
+        *(f"f_rest_{i}" for i in range(45)),
+    ]
+    names += ["opacity", "scale_0", "scale_1", "scale_2", "rot_0", "rot_1", "rot_2", "rot_3"]
+    assert header.decode().splitlines() == [
+        *("ply", "format binary_little_endian 1.0", "element vertex 2"),
+        *(f"property float {name}" for name in names),
+    ]
+    row = dict(zip(names, np.frombuffer(body, "<f4")[62:], strict=True))
+    assert (row["opacity"], row["scale_1"]) == (splats.opacity_logits[1], splats.log_scales[1, 1])
+    assert row["rot_0"] == pytest.approx(splats.quats_wxyz[1, 0].item())
+    assert (row["f_rest_2"], row["f_rest_3"]) == (splats.sh_rest[1, 2, 0], 0)
+    assert (row["f_rest_15"], row["f_rest_31"]) == (splats.sh_rest[1, 0, 1], splats.sh_rest[1, 1, 2])
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("kind", ["float", "double"])
+@pytest.mark.parametrize("form", ["ascii", "binary_little_endian", "binary_big_endian"])
+def test_other_trainers_spellings_and_orders_read_alike(tmp_path, form, kind, newline):
+    row = dict(sorted((ONE | {f"f_rest_{i}": i for i in range(24)} | {"filter_3D": 9}).items()))
+    splats, shift = read_ply(by_hand(tmp_path / "a.ply", [row], form, kind, newline))
+    assert [field.tolist() for field in astuple(splats)[:5]] == [
+        [[1, 2, 3]], [[2, 0, 1, 0]], [[-1, -2, -3]], [-1.5], [[0.25, 0.5, 0.75]],
+    ]  # fmt: skip
+    assert splats.sh_rest[0].T.flatten().tolist() == list(range(24))
+    assert shift == (0, 0, 0)
+
+
+def test_degree_four_is_cut_to_three(tmp_path):
+    splats, _ = read_ply(by_hand(tmp_path / "a.ply", [ONE | {f"f_rest_{i}": i for i in range(72)}]))
+    assert splats.sh_rest[0, [0, -1]].tolist() == [[0, 24, 48], [14, 38, 62]]
+
+
+def test_surfels_are_flat_gaussians(tmp_path):
+    splats, _ = read_ply(by_hand(tmp_path / "a.ply", [{k: v for k, v in ONE.items() if k != "scale_2"}]))
+    assert splats.log_scales.exp()[0].tolist() == pytest.approx([np.exp(-1), np.exp(-2), 0], abs=1e-6)
+
+
+def test_map_coordinates_in_doubles_keep_their_millimetres(tmp_path):
+    rows = [ONE | {"x": 512_345.001, "y": 4_100_000.002}, ONE | {"x": 512_346.004, "y": 4_100_001.0}]
+    splats, shift = read_ply(by_hand(tmp_path / "a.ply", rows, kind="double"))
+    positions = splats.means.double().numpy() + shift
+    np.testing.assert_allclose(positions, [[r["x"], r["y"], 3] for r in rows], rtol=0, atol=1e-5)
+
+
+def test_infinite_opacity_is_solid_and_nans_are_left_out(tmp_path):
+    rows = [
+        ONE | {"opacity": np.inf},
+        ONE | {"x": np.nan},
+        ONE | {"opacity": np.nan},
+        ONE | {"scale_0": -np.inf},
+    ]
+    scene, notes = read_scene(by_hand(tmp_path / "a.ply", rows))
+    assert scene.splats.opacity_logits.sigmoid().tolist() == pytest.approx([1, 0.1824], abs=1e-4)
+    assert notes == [f"{tmp_path / 'a.ply'}: left out 2 Gaussians with NaN or infinite values"]
+
+
+def test_activated_values_get_a_note(tmp_path):
+    splats = random_splats(200)
+    plain = replace(
+        splats, opacity_logits=splats.opacity_logits.sigmoid(), log_scales=splats.log_scales.exp()
+    )
+    write_ply(tmp_path / "a.ply", plain)
+    assert "plain opacities and scales" in read_scene(tmp_path / "a.ply")[1][0]
+
+
+@pytest.mark.parametrize(
+    ("row", "extra", "cause"),
+    [
+        ({"x": 0, "y": 0, "z": 0, "red": 1}, (), "plain point cloud"),
+        ({k: v for k, v in ONE.items() if k != "opacity"}, (), "lacks opacity"),
+        (ONE | {"f_rest_0": 0, "f_rest_1": 0}, (), "lacks f_rest_2"),
+        (ONE, ("element chunk 0", "property float min_x"), "compressed"),
+        (ONE | {"x": np.nan}, (), "holds no Gaussians"),
+    ],
+)
+def test_what_is_no_splat_scene_is_named(tmp_path, row, extra, cause):
+    with pytest.raises(InputError, match=rf"a\.ply: .*{cause}"):
+        read_scene(by_hand(tmp_path / "a.ply", [row], extra=extra))
+
+
+@pytest.mark.parametrize("form", ["ascii", "binary_little_endian"])
+def test_a_file_cut_anywhere_is_refused(tmp_path, form):
+    path = by_hand(tmp_path / "a.ply", [ONE, ONE], form)
+    whole = path.read_bytes()
+    for length in range(0, len(whole) - 2, 7):
+        path.write_bytes(whole[:length])
+        with pytest.raises(InputError, match=r"a\.ply: damaged"):
+            read_scene(path)
+
+
+@pytest.mark.parametrize("form", ["ascii", "binary_little_endian"])
+@pytest.mark.parametrize("count", [b"0", b"-1", b"99999999999999", b"many"])
+def test_a_wrong_count_is_refused(tmp_path, form, count):
+    path = by_hand(tmp_path / "a.ply", [ONE], form)
+    path.write_bytes(path.read_bytes().replace(b"vertex 1", b"vertex " + count))
+    with pytest.raises(InputError, match=r"a\.ply: "):
+        read_scene(path)

@@ -1,0 +1,93 @@
+"""Scenes that need no fit, and running `wild3r render` on them."""
+
+import json
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import torch
+from chroma3d.cli.wild3r import app
+from chroma3d.core.output.folder import open_output
+from chroma3d.core.scene.store import Scene, write_scene
+from chroma3d.kernels.rasterize.inputs import SH_DC, Splats
+from shoots import snapshot
+from square import camera_of, names_of, shots_of
+from typer.testing import CliRunner
+
+SKY_DISTANCE = 400.0
+SKY_FEATURE, SUN_FEATURE = 0, 1
+
+
+def random_splats(count=20, rest=15):
+    generator = torch.Generator().manual_seed(0)
+    splats = Splats(
+        *(torch.randn(count, *shape, generator=generator) for shape in ([3], [4], [3], [], [3], [rest, 3]))
+    )
+    return replace(splats, quats_wxyz=torch.nn.functional.normalize(splats.quats_wxyz))
+
+
+def dots(means, colours, radii):
+    """Round, nearly opaque Gaussians."""
+    means, colours, radii = (torch.tensor(np.array(x), dtype=torch.float32) for x in (means, colours, radii))
+    count = len(means)
+    return Splats(
+        means=means,
+        quats_wxyz=torch.tensor([1.0, 0, 0, 0]).repeat(count, 1),
+        log_scales=radii.log().reshape(-1, 1).expand(count, 3).clone(),
+        opacity_logits=torch.full((count,), 4.0),
+        sh_dc=(colours - 0.5) / SH_DC,
+        sh_rest=torch.zeros(count, 0, 3),
+    )
+
+
+@cache
+def square_scene():
+    """The drawn square, with a Gaussian for each pixel of one photo. Its cameras are that and its neighbours.
+
+    One feature marks the sky, the other a band of sunshine. The second look uses both.
+    """
+    shots = shots_of(3)
+    shot, camera = shots[1], shots[1].camera
+    rows, columns = np.indices(shot.depth.shape).reshape(2, -1)
+    depth = np.minimum(shot.depth, SKY_DISTANCE).ravel()
+    rays = np.c_[columns + 0.5, rows + 0.5, np.ones(len(rows))] @ np.linalg.inv(camera.intrinsics()).T
+    means = rays * depth[:, None] @ camera.world_to_camera[:3, :3] + camera.centre()
+    splats = dots(means, shot.rgb.reshape(-1, 3) / 255, 0.45 * depth / camera.focal)
+    sky = depth == SKY_DISTANCE
+    features = torch.tensor(np.c_[sky, ~sky & (np.sin(means[:, 0] - means[:, 1]) > 0)], dtype=torch.float32)
+    looks = torch.zeros(3, 6, 3)
+    looks[2, 4 + SKY_FEATURE], looks[2, 4 + SUN_FEATURE] = -0.1, 0.2
+    cameras = dict(zip(names_of(shots), map(camera_of, shots), strict=True))
+    return Scene(splats, features, looks, cameras, "view-01.jpg")
+
+
+def saved(scene, folder, transients=None):
+    with open_output(folder, folder / "chroma", "a test", overwrite=False) as output:
+        write_scene(scene, output, transients)
+    return folder
+
+
+def psnr(picture, truth):
+    """Of two uint8 pictures."""
+    return -10 * np.log10(np.mean((picture / 255 - truth / 255) ** 2) + 1e-10)
+
+
+def render(*arguments, expect=0):
+    words = ["render", "--threads", 1, "--device", "cpu", *arguments]
+    result = CliRunner().invoke(app, [*map(str, words)], catch_exceptions=False)
+    assert result.exit_code == expect, result.output
+    return result
+
+
+def rendered(*arguments):
+    return json.loads(render(*arguments, "--json").stdout)
+
+
+def refused(watched, *arguments):
+    """The one line of a command that must end with exit code 2, and leave the `watched` folder as it was."""
+    before = snapshot(watched)
+    result = render(*arguments, "--quiet", expect=2)
+    (line,) = result.stderr.splitlines()
+    assert result.stdout == "" and line.startswith("error: ")
+    assert snapshot(watched) == before
+    return line
