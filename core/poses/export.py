@@ -36,9 +36,9 @@ def export_model(working: pycolmap.Reconstruction, shots: Sequence[Shot]) -> pyc
 
 def full_size(camera: pycolmap.Camera, shot: Shot) -> pycolmap.Camera:
     """A SIMPLE_RADIAL camera in working pixels, in those of the stored photo."""
-    focal, _, _, distortion = camera.params
+    focal, x, y, distortion = camera.params
     width, height = shot.size
-    params = [focal / shot.scale, width / 2, height / 2, distortion]
+    params = [focal / shot.scale, x / shot.scale, y / shot.scale, distortion]
     return pycolmap.Camera(
         camera_id=camera.camera_id, model=camera.model, width=width, height=height, params=params
     )

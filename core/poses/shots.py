@@ -17,6 +17,7 @@ from .lenses import Lens, read_lens
 
 WORKING_SIDE = 1280  # pixels; every limit in pixels is meant at this size or below
 KEYPOINTS = 4096
+SKIM_SIDE, SKIM_KEYPOINTS = 480, 600
 SAME_PLACE = 1.0  # pixels
 USUAL_FOCAL = 1.1  # in long sides
 
@@ -92,6 +93,13 @@ class ShotReader:
             metadata = read_reduced(entry.path, 1, self.max_pixels)[0].metadata
         size = header.width, header.height
         return self.extend(Shot(entry, size, metadata.orientation, read_lens(metadata.exif, size)), [PLAIN])
+
+    def skim(self, entry: Entry) -> Shot:
+        """A small copy's most distinct keypoints: enough to tell which photos overlap."""
+        picture = self.picture(entry, SKIM_SIDE)
+        height, width, _ = picture.rgb.shape
+        shot = Shot(entry, (width, height), picture.orientation, Lens())
+        return _with_keypoints(shot, PLAIN, detect_features(picture, SKIM_KEYPOINTS))
 
     def extend(self, shot: Shot, renditions: Sequence[Rendition]) -> Shot:
         """The shot with keypoints for these renditions too."""
