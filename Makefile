@@ -23,6 +23,7 @@ lint: install $(PACKAGES:%=.mypy-path/chroma3d/%)
 
 bench: install
 	$(BIN)/python benchmarks/slicing.py
+	$(BIN)/python benchmarks/rasterizing.py
 	$(BIN)/python benchmarks/end_to_end.py
 
 install: $(VENV)/.kernels
