@@ -17,6 +17,7 @@ def doctor(as_json: options.Json = False) -> None:
         "Device": f"{found.device.value}: {found.device.reason}",
         "CPU kernels": f"{found.cpu_kernels.value}: {found.cpu_kernels.reason}",
         "CUDA kernels": f"{found.cuda_kernels.value}: {found.cuda_kernels.reason}",
+        "Rasterizer": f"{found.rasterizer.value}: {found.rasterizer.reason}",
         "Libraries": ", ".join(f"{name} {version}" for name, version in found.libraries.items()),
     }
     for label, text in rows.items():

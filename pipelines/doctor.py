@@ -9,7 +9,7 @@ from ..core.resources import available_cores, available_memory
 from ..kernels.status import cpu_status, cuda_status
 from . import __version__
 
-_LIBRARIES = ("numpy", "opencv-python-headless", "pillow", "pycolmap", "torch")
+_LIBRARIES = ("gsplat", "numpy", "opencv-python-headless", "pillow", "pycolmap", "torch")
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,12 @@ class Diagnosis:
     device: Choice  # cpu or cuda: the best that torch can use
     cpu_kernels: Choice  # avx512, avx2 or portable
     cuda_kernels: Choice  # usable, unusable or not built
+    rasterizer: Choice  # cpu or gsplat
     libraries: dict[str, str]
 
 
 def diagnose() -> Diagnosis:
-    """Imports torch, which takes a few seconds."""
+    """Imports torch, which takes a few seconds. With a GPU, the first call ever compiles gsplat."""
     cpu, cuda = cpu_status(), cuda_status()
     return Diagnosis(
         version=__version__,
@@ -43,6 +44,7 @@ def diagnose() -> Diagnosis:
         cuda_kernels=Choice(
             "usable" if cuda.usable else "unusable" if cuda.built else "not built", cuda.reason
         ),
+        rasterizer=_rasterizer(),
         libraries={name: found.version for name in _LIBRARIES for found in distributions(name=name)},
     )
 
@@ -52,3 +54,10 @@ def _device() -> Choice:
 
     reason = why_no_cuda()
     return Choice("cpu", reason) if reason else Choice("cuda", f"torch found {torch.cuda.get_device_name()}")
+
+
+def _rasterizer() -> Choice:
+    from ..kernels.rasterize.render import choose_backend
+
+    device, reason = choose_backend("auto")
+    return Choice("gsplat" if device.type == "cuda" else "cpu", reason)

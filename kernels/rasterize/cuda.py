@@ -1,6 +1,8 @@
 """The CUDA back end, through gsplat's public functions."""
 
+import os
 import sys
+import sysconfig
 from contextlib import redirect_stdout
 from functools import cache
 from importlib import import_module
@@ -25,6 +27,8 @@ def why_no_gsplat() -> str | None:
         return f"torch {torch.__version__} finds no NVIDIA GPU with a driver for CUDA {torch.version.cuda}"
     if find_spec("gsplat") is None:
         return "gsplat is not installed; to use the GPU, run: pip install 'chroma3d[cuda]'"
+    # gsplat compiles with the ninja that pip put beside Python, which is off the path unless activated.
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     try:
         with redirect_stdout(sys.stderr):  # where gsplat reports its progress
             if import_module("gsplat.cuda._backend")._C is None:
@@ -70,7 +74,7 @@ def rasterize_with_gsplat(splats: Splats, camera: Camera, sh_degree: int, usage:
     coefficients = torch.cat([splats.sh_dc[:, None], splats.sh_rest], dim=1)
     colours = (gsplat.spherical_harmonics(sh_degree, rays, coefficients, masks=in_view) + 0.5).clamp(min=0)
     # The fifth channel is black. Its gradient is the coverage, when each of its pixels has a gradient of 1.
-    channels = torch.cat([colours, depths[0, :, None], torch.zeros_like(opacities)[:, None]], dim=1)
+    channels = torch.cat([colours, depths[0, :, None], 0 * opacities[:, None]], dim=1)
     channels = channels.where(in_view[:, None], 0)
 
     columns, rows = -(-width // TILE_SIZE), -(-height // TILE_SIZE)
@@ -114,7 +118,7 @@ def _drawable(splats: Splats, sh_degree: int) -> tuple[Splats, Tensor]:
     )
     splats = splats.map(lambda t: torch.cat([t, t.new_full((1, *t.shape[1:]), torch.nan)]))
     with torch.no_grad():
-        numbers = (splats.means, splats.log_scales.exp(), splats.sh_dc, splats.sh_rest.flatten(1))
+        numbers = (splats.means, (2 * splats.log_scales).exp(), splats.sh_dc, splats.sh_rest.flatten(1))
         total = sum(t.sum(dim=1) for t in numbers) + splats.opacity_logits.sigmoid()
         sound = (total + splats.quats_wxyz.norm(dim=1).log()).isfinite()
     splats = splats.map(lambda t: t.where(sound.reshape(-1, *[1] * (t.ndim - 1)), 1))

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 from chroma3d.cli import console
@@ -11,19 +12,27 @@ from shoots import write_grids, write_shoot, write_workspace
 
 LIST_IMPORTS = """
 import atexit, sys
-from chroma3d.cli.chroma import main
+from chroma3d.cli.{program} import main
 atexit.register(lambda: print(*sys.modules))
 main()
 """
 
 
-def imports_of(*arguments):
-    command = [sys.executable, "-c", LIST_IMPORTS, *map(str, arguments)]
+def imports_of(*arguments, program="chroma"):
+    command = [sys.executable, "-c", LIST_IMPORTS.format(program=program), *map(str, arguments)]
     return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
 
 
-def test_help_imports_nothing_heavy():
-    assert not imports_of("harmonize", "--help") & {"numpy", "torch", "cv2", "PIL", "rich.console"}
+@pytest.mark.parametrize(("program", "command"), [("chroma", "harmonize"), ("wild3r", "render")])
+def test_help_imports_nothing_heavy(program, command):
+    heavy = {"numpy", "torch", "cv2", "PIL", "rich.console"}
+    assert not imports_of(command, "--help", program=program) & heavy
+
+
+def test_render_at_cameras_imports_only_what_it_needs(tmp_path):
+    scene = Path(__file__).parents[1] / "core/scene/version-1"
+    imported = imports_of("render", scene, "--cameras", scene, "--out", tmp_path / "out", program="wild3r")
+    assert not imported & {"transformers", "scipy", "av"}
 
 
 def test_apply_imports_only_what_it_needs_even_for_a_workspace(tmp_path):
@@ -50,7 +59,7 @@ def test_doctor_names_the_device_and_the_kernels_with_reasons():
     assert found["cpu_kernels"]["value"] == current_path()
     assert found["device"]["value"] in ("cpu", "cuda")
     text = chroma("doctor").stdout
-    for topic in ("device", "cpu_kernels", "cuda_kernels"):
+    for topic in ("device", "cpu_kernels", "cuda_kernels", "rasterizer"):
         assert found[topic]["reason"]
         assert f"{found[topic]['value']}: {found[topic]['reason']}" in text
 

@@ -1,0 +1,106 @@
+"""gsplat's compiled module, played on the CPU, so that all of gsplat's Python code runs without a GPU.
+
+Projection, harmonics and tile lists are gsplat's own `_torch_impl`. Its blending needs CUDA, so that is
+written here, one splat at a time, and shares nothing with the twin. As in the kernels, arguments must be
+contiguous, and the rows of Gaussians that are out of view hold rubbish.
+"""
+
+import torch
+from gsplat.cuda import _torch_impl, _wrapper
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(_wrapper, "_make_lazy_cuda_func", _kernel)
+    monkeypatch.setattr(_wrapper, "_make_lazy_cuda_obj", str)
+
+
+def _kernel(name):
+    def checked(*arguments):
+        for tensor in filter(torch.is_tensor, arguments):
+            assert tensor.is_contiguous() and tensor.dtype != torch.float64, name
+        return globals()[name](*arguments)
+
+    return checked
+
+
+def _gradients(function, inputs, output_grads):
+    with torch.enable_grad():
+        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+        total = sum((a * b).sum() for a, b in zip(function(*inputs), output_grads, strict=True))
+        return torch.autograd.grad(total + 0 * inputs[0].sum(), inputs, materialize_grads=True)
+
+
+def _project(means, quats, scales, poses, *settings):
+    covariances, _ = _torch_impl._quat_scale_to_covar_preci(quats, scales, compute_preci=False)
+    return _torch_impl._fully_fused_projection(means, covariances, poses, *settings)[:4]
+
+
+def projection_ewa_3dgs_fused_fwd(means, _, quats, scales, opacities, poses, *settings):
+    radii, centres, depths, conics = _project(means, quats, scales, poses, *settings[:6])
+    radii = radii * (opacities >= 1 / 255)[:, None]
+    unseen = radii[..., 0] == 0
+    centres[unseen] = depths[unseen] = conics[unseen] = torch.nan
+    return radii, centres, depths, conics, None
+
+
+def projection_ewa_3dgs_fused_bwd(means, _, quats, scales, poses, intrinsics, width, height, blur, *rest):
+    _, radii, _, _, *grads, _, _ = rest
+    seen = radii[0, :, 0] > 0
+
+    def project(means, quats, scales, poses):
+        return _project(means[seen], quats[seen], scales[seen], poses, intrinsics, width, height, blur)[1:]
+
+    means_grad, *others = _gradients(project, (means, quats, scales, poses), [g[:, seen] for g in grads])
+    return means_grad, None, *others
+
+
+def spherical_harmonics_fwd(degree, rays, coefficients, masks):
+    return _torch_impl._spherical_harmonics(degree, rays, coefficients).where(masks[..., None], torch.nan)
+
+
+def spherical_harmonics_bwd(_, degree, rays, coefficients, masks, grad, wants_rays):
+    def colours(coefficients, rays):
+        return [_torch_impl._spherical_harmonics(degree, rays[masks], coefficients[masks])]
+
+    return _gradients(colours, (coefficients, rays), [grad[masks]])
+
+
+def intersect_tile(centres, radii, depths, _, __, images, tile_size, columns, rows, sort, segmented):
+    return _torch_impl._isect_tiles(centres.nan_to_num(), radii, depths, tile_size, columns, rows, sort)
+
+
+intersect_offset = _torch_impl._isect_offset_encode
+
+
+def _blend(centres, conics, channels, opacities, nudges, tile_size, offsets, ids):
+    """`nudges` [G, h, w, 2] are zeros that give each pixel's share of the centres' gradient."""
+    _, height, width, _ = nudges.shape
+    y, x = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
+    tiles = y // tile_size * offsets.shape[-1] + x // tile_size
+    pixels, nudges = torch.stack([x, y], dim=-1) + 0.5, nudges.unbind()
+    image, transmittance = torch.zeros(height, width, channels.shape[-1]), torch.ones(height, width)
+    ends = [*offsets.flatten().tolist(), len(ids)]
+    for tile in range(offsets.numel()):
+        live = tiles == tile
+        for i in ids[ends[tile] : ends[tile + 1]].tolist():
+            dx, dy = (centres[0, i] + nudges[i] - pixels).unbind(-1)
+            xx, xy, yy = conics[0, i]
+            falloff = (-0.5 * (xx * dx * dx + yy * dy * dy) - xy * dx * dy).exp()
+            alpha = (opacities[0, i] * falloff).clamp(max=0.999)
+            alpha = alpha * (alpha >= 1 / 255)
+            live = live & (transmittance * (1 - alpha) > 1e-4)
+            weight = live * alpha * transmittance
+            image, transmittance = image + weight[..., None] * channels[0, i], transmittance - weight
+    return image[None], 1 - transmittance[None, ..., None]
+
+
+def rasterize_to_pixels_3dgs_fwd(centres, conics, channels, opacities, _, __, width, height, *tiles):
+    nudges = torch.zeros(centres.shape[1], height, width, 2)
+    return *_blend(centres, conics, channels, opacities, nudges, *tiles), torch.zeros(1, height, width)
+
+
+def rasterize_to_pixels_3dgs_bwd(centres, conics, channels, opacities, _, __, width, height, *rest):
+    *tiles, _, _, image_grad, alpha_grad, wants_absgrad = rest
+    inputs = (centres, conics, channels, opacities, torch.zeros(centres.shape[1], height, width, 2))
+    *grads, shares = _gradients(lambda *leaves: _blend(*leaves, *tiles), inputs, (image_grad, alpha_grad))
+    return shares.abs().sum((1, 2))[None] if wants_absgrad else None, *grads
