@@ -32,6 +32,7 @@ from .settings import ReadSettings
 VIDEO = "path.mp4"
 _FRAME_RATE = 30
 _BYTES_PER_PIXEL = 120  # through a lens, and with depth
+_LONGEST_SIDE = 32_000  # OpenCV resamples nothing much longer
 _MOST_ENCODERS = 3  # frames are drawn one at a time, and this many threads keep up
 
 Look = Literal["located", "statistics"]
@@ -134,16 +135,16 @@ def _find_reference(
 
 
 def _check_sizes(targets: Mapping[str, Viewpoint], max_pixels: int) -> None:
-    name, largest = max(targets.items(), key=lambda item: item[1].camera.width * item[1].camera.height)
-    width, height = largest.camera.width, largest.camera.height
-    if width * height > max_pixels:
-        raise InputError(
-            f"{name}: {width} x {height} is over {max_pixels:,} pixels; --max-pixels raises that"
-        )
-    if (needed := width * height * _BYTES_PER_PIXEL) > available_memory():
-        raise InputError(
-            f"{name}: drawing {width} x {height} takes {needed / 2**30:.0f} GiB, more than there is"
-        )
+    memory = available_memory()
+    for name, target in targets.items():
+        width, height = target.camera.width, target.camera.height
+        picture = f"{name}: {width} x {height}"
+        if max(width, height) > _LONGEST_SIDE:
+            raise InputError(f"{picture} has a side over {_LONGEST_SIDE:,} pixels")
+        if width * height > max_pixels:
+            raise InputError(f"{picture} is over {max_pixels:,} pixels; --max-pixels raises that")
+        if (needed := width * height * _BYTES_PER_PIXEL) > memory:
+            raise InputError(f"{picture} takes {needed / 2**30:.0f} GiB to draw, more than there is")
 
 
 def _inputs(

@@ -1,5 +1,7 @@
 """The standard 3DGS PLY: log scales, logit opacities, quaternions with w first, harmonics by channel."""
 
+import io
+import re
 import warnings
 from pathlib import Path
 
@@ -21,6 +23,8 @@ _SCALE = [f"scale_{index}" for index in range(3)]
 _ROTATION = [f"rot_{index}" for index in range(4)]
 _REST_SIZES = (0, 3, 8, 15, 24)  # coefficients per channel, for degree 0 to 4
 _SHIFT_COMMENT = "chroma3d shift "
+_HEADER = re.compile(rb"ply\s.*?[\r\n]end_header[ \t]*\r?\n", re.DOTALL)
+_LONGEST_HEADER = 2**20
 _SATURATED_LOGIT = 20.0  # editors write an opacity of exactly 1 as infinity
 _FLAT_LOG_SCALE = -20.0
 _FAR_FROM_ORIGIN = 1e4  # beyond this, float32 is coarser than a millimetre
@@ -95,10 +99,24 @@ def _rest_names(size: int) -> list[str]:
     return [f"f_rest_{index}" for index in range(3 * size)]
 
 
+class _WithTidyHeader(io.BufferedReader):
+    """plyfile refuses a header with a foreign file name in a comment, or with untidy ends to its lines."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path), _LONGEST_HEADER)
+        found = _HEADER.match(self.peek())
+        lines = super().read(found.end() if found else 0).splitlines()
+        tidy = b"".join(line.strip() + b"\n" for line in lines)
+        self._header = io.BytesIO(re.sub(rb"[\x80-\xff]", b"?", tidy))
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return self._header.read(size) or super().read(size)
+
+
 def _read_vertices(path: Path) -> tuple[np.ndarray, list[str]]:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            ply = plyfile.PlyData.read(path)
+        with warnings.catch_warnings(action="ignore"), _WithTidyHeader(path) as file:
+            ply = plyfile.PlyData.read(file)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except (plyfile.PlyParseError, ValueError, OverflowError, MemoryError) as error:

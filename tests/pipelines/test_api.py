@@ -1,6 +1,15 @@
 import pytest
 from chroma3d import pipelines
-from chroma3d.pipelines import ApplySettings, HarmonizeSettings, InputError, apply_grids, harmonize_photos
+from chroma3d.pipelines import (
+    ApplySettings,
+    HarmonizeSettings,
+    InputError,
+    RenderSettings,
+    apply_grids,
+    harmonize_photos,
+    render_scene,
+)
+from rendering import saved, square_scene
 from shoots import assert_corrected, load, truth, write_shoot
 
 
@@ -15,6 +24,14 @@ def test_harmonize_then_apply_with_plain_strings_in_silence(tmp_path, capfd):
     assert (first.out, first.reference) == (tmp_path / "photos-harmonized", tmp_path / "photos/a.jpg")
     second = apply_grids(first.grids, photos, str(tmp_path / "out"), settings=ApplySettings(format="png"))
     assert_corrected(load(second.out / second.written["b.jpg"]), truth(1))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_render_with_plain_strings_in_silence(tmp_path, capfd):
+    scene = str(saved(square_scene(), tmp_path / "scene"))
+    settings = RenderSettings(format="png", frames=2, size=(40, 30), threads=1)
+    result = render_scene(scene, str(tmp_path / "out"), settings=settings)
+    assert [load(result.out / name).shape for name in result.written] == [(30, 40, 3)] * 2
     assert capfd.readouterr() == ("", "")
 
 

@@ -10,6 +10,7 @@ from chroma3d.cli.wild3r import app
 from chroma3d.core.output.folder import open_output
 from chroma3d.core.scene.store import Scene, write_scene
 from chroma3d.kernels.rasterize.inputs import SH_DC, Splats
+from scipy.spatial.transform import Rotation
 from shoots import snapshot
 from square import camera_of, names_of, shots_of
 from typer.testing import CliRunner
@@ -91,3 +92,25 @@ def refused(watched, *arguments):
     assert result.stdout == "" and line.startswith("error: ")
     assert snapshot(watched) == before
     return line
+
+
+def write_cameras(folder, cameras):
+    """A COLMAP text model of pinholes, by their images' names."""
+    lenses, images = [], []
+    for number, (name, camera) in enumerate(cameras.items(), 1):
+        pose = camera.world_to_camera.double().numpy()
+        numbers = [*Rotation.from_matrix(pose[:3, :3]).as_quat(scalar_first=True), *pose[:3, 3]]
+        intrinsics = camera.width, camera.height, camera.fx, camera.fy, camera.cx, camera.cy
+        lenses.append(f"{number} PINHOLE {' '.join(map(str, intrinsics))}\n")
+        images.append(f"{number} {' '.join(map(str, numbers))} {number} {name}\n\n")
+    folder.mkdir(parents=True)
+    for name, lines in {"cameras": lenses, "images": images, "points3D": []}.items():
+        (folder / f"{name}.txt").write_text("".join(lines))
+    return folder
+
+
+def at_dusk(scene):
+    """The square's Gaussians with dim, warm stone under a violet sky: no single colour curve does that."""
+    colours, sky = SH_DC * scene.splats.sh_dc + 0.5, scene.features[:, [SKY_FEATURE]]
+    stone, air = colours * torch.tensor([0.7, 0.55, 0.4]), 0.5 * colours + torch.tensor([0.4, 0.15, 0.35])
+    return replace(scene.splats, sh_dc=(torch.lerp(stone, air, sky) - 0.5) / SH_DC)

@@ -78,6 +78,16 @@ def test_other_trainers_spellings_and_orders_read_alike(tmp_path, form, kind, ne
     assert shift == (0, 0, 0)
 
 
+@pytest.mark.parametrize("form", ["ascii", "binary_little_endian"])
+@pytest.mark.parametrize(
+    ("newline", "extra"),
+    [(" \n", []), ("\n", ["comment from D:\\José\\東京"]), ("\r\n", ["comment added\ncomment on Linux"])],
+)
+def test_an_untidy_header_is_read(tmp_path, form, newline, extra):
+    splats, _ = read_ply(by_hand(tmp_path / "a.ply", [ONE], form, newline=newline, extra=extra))
+    assert (splats.means.tolist(), splats.quats_wxyz.tolist()) == ([[1, 2, 3]], [[2, 0, 1, 0]])
+
+
 def test_degree_four_is_cut_to_three(tmp_path):
     splats, _ = read_ply(by_hand(tmp_path / "a.ply", [ONE | {f"f_rest_{i}": i for i in range(72)}]))
     assert splats.sh_rest[0, [0, -1]].tolist() == [[0, 24, 48], [14, 38, 62]]
