@@ -64,10 +64,10 @@ struct Footprint {
         const Lanes dx = float(tile.left) - splat.x, dy = float(tile.top) - splat.y;
         u0 = multiply_add(a, dx, b * dy), v0 = c * dy;
     }
-    Lanes u(int block) const {
+    Lanes u(size_t block) const {
         return multiply_add(a, load(centres.x[block]), multiply_add(b, load(centres.y[block]), u0));
     }
-    Lanes v(int block) const { return multiply_add(c, load(centres.y[block]), v0); }
+    Lanes v(size_t block) const { return multiply_add(c, load(centres.y[block]), v0); }
     Lanes log2_alpha(Lanes u, Lanes v) const { return minus_square(minus_square(log2_opacity, v), u); }
 };
 
@@ -101,46 +101,82 @@ void find_blocks(const Splat* splats, const uint32_t* ids, const Tile& tile, uin
     for (int i = 0; i < lane_count; ++i) masks[i] = uint64_t(halves[1][i]) << 32 | halves[0][i];
 }
 
+// What the strokes of one visit share.
+struct Paint {
+    float channels[4];  // red, green, blue, depth
+    float visits;       // up to and including this one
+
+    Paint() = default;
+    Paint(const Splat& splat, int64_t visits)
+        : channels{splat.rgb[0], splat.rgb[1], splat.rgb[2], splat.depth}, visits(float(visits)) {}
+};
+
+// A stroke is one splat's work in one block. Strokes queue up between short loops, because one long loop
+// runs out of registers, and fills the processor with instructions that wait for the exponential.
+constexpr int enough_strokes = 64, max_strokes = enough_strokes + block_count;
+
 struct alignas(64) Block {
     float transmittance[lane_count];  // negated once the pixel has stopped
     float visits[lane_count];
-    float channels[4][lane_count];  // red, green, blue, depth
+    float channels[4][lane_count];
 };
 
-// Draws a splat, and returns the blocks that are left with no open pixel.
-KERNEL_INLINE uint64_t draw(const Splat& splat, const Tile& tile, uint64_t mask, float visits, Block* blocks) {
+struct alignas(64) Stroke {
+    float alpha[lane_count];  // not yet capped
+    Block* block;
+    const Paint* paint;
+
+    void keep(Lanes /* u */, Lanes /* v */) {}
+};
+
+// Queues one visit's strokes at `next`, and returns their end.
+template <class AnyStroke, class AnyBlock>
+KERNEL_INLINE AnyStroke* queue_strokes(const Splat& splat, const Tile& tile, uint64_t mask, const Paint* paint,
+                                       AnyBlock* blocks, AnyStroke* next) {
     const Footprint footprint(splat, tile);
-    const Lanes channels[4] = {splat.rgb[0], splat.rgb[1], splat.rgb[2], splat.depth};
-    uint64_t closed = 0;
-    for (; mask; mask &= mask - 1) {
-        const int index = lowest_block(mask);
-        Block& block = blocks[index];
-        const Lanes power = footprint.log2_alpha(footprint.u(index), footprint.v(index));
-        const Lanes alpha = (power >= log2_min_alpha) & lesser(quick_exp2(power), max_alpha);
-        const Lanes before = load(block.transmittance), after = multiply_add(-0.0f | alpha, before, before);
-        const Lanes open = after > min_transmittance, weight = open & (alpha * before);
-        store(block.transmittance, select(open, after, -0.0f | before));
-        store(block.visits, greater(open & visits, load(block.visits)));
-        for (int i = 0; i < 4; ++i)
-            store(block.channels[i], multiply_add(weight, channels[i], load(block.channels[i])));
-        closed |= uint64_t(!any(open)) << index;
+    for (; mask; mask &= mask - 1, ++next) {
+        const size_t index = lowest_block(mask);
+        const Lanes u = footprint.u(index), v = footprint.v(index), power = footprint.log2_alpha(u, v);
+        store(next->alpha, (power >= log2_min_alpha) & quick_exp2(power));
+        next->block = blocks + index, next->paint = paint, next->keep(u, v);
     }
-    return closed;
+    return next;
+}
+
+KERNEL_INLINE void draw(const Stroke& stroke) {
+    Block& block = *stroke.block;
+    const Paint& paint = *stroke.paint;
+    const Lanes before = load(block.transmittance);
+    const Lanes taken = lesser(load(stroke.alpha), max_alpha) * before, after = before - taken;
+    const Lanes open = after > min_transmittance, weight = open & taken;
+    store(block.transmittance, (before - weight) | unless(open, -0.0f));
+    store(block.visits, greater(open & paint.visits, load(block.visits)));
+    for (int i = 0; i < 4; ++i)
+        store(block.channels[i], multiply_add(weight, paint.channels[i], load(block.channels[i])));
+}
+
+// The blocks in which a pixel has not stopped.
+KERNEL_INLINE uint64_t open_blocks(const Block* blocks) {
+    uint64_t open = 0;
+    for (int index = block_count - 1; index >= 0; --index)
+        open = 2 * open + any(load(blocks[index].transmittance) > 0);
+    return open;
 }
 
 void forward(const Scene& scene, const Splat* splats, Tile& tile, const Images<float>& images) {
     Block blocks[block_count] = {};
-    uint64_t open = 0;
     for (int index = 0; index < block_count; ++index) {
         const Lanes inside = (load(centres.x[index]) < float(scene.width - tile.left)) &
                              (load(centres.y[index]) < float(scene.height - tile.top));
         store(blocks[index].transmittance, select(inside, 1, -1));
-        open |= uint64_t(any(inside)) << index;
     }
 
     constexpr int group = 8 * lane_count;
     int64_t kept = 0;
-    for (int64_t first = 0; first < tile.count && open; first += group) {
+    Stroke strokes[max_strokes];
+    for (int64_t first = 0; first < tile.count; first += group) {
+        const uint64_t open = open_blocks(blocks);
+        if (!open) break;
         const int count = tile.count - first < group ? int(tile.count - first) : group;
         uint32_t ids[group];
         uint64_t masks[group];
@@ -155,12 +191,16 @@ void forward(const Scene& scene, const Splat* splats, Tile& tile, const Images<f
             ids[touching] = ids[i], masks[touching] = masks[i] & open;
             touching += masks[touching] != 0;
         }
-        uint64_t closed = 0;
-        for (int i = 0; i < touching; ++i) {
-            tile.ids[kept] = ids[i], tile.masks[kept] = masks[i];
-            closed |= draw(splats[ids[i]], tile, masks[i], float(++kept), blocks);
+        Paint paints[group];
+        for (int i = 0; i < touching;) {
+            Stroke* end = strokes;
+            for (; i < touching && end < strokes + enough_strokes; ++i) {
+                tile.ids[kept] = ids[i], tile.masks[kept] = masks[i];
+                paints[i] = Paint(splats[ids[i]], ++kept);
+                end = queue_strokes(splats[ids[i]], tile, masks[i], paints + i, blocks, end);
+            }
+            for (const Stroke* stroke = strokes; stroke < end; ++stroke) draw(*stroke);
         }
-        open &= ~closed;
     }
     tile.count = kept;
 
@@ -185,49 +225,76 @@ struct alignas(32) BlockGrads {
     float channels[4][lane_count];
 };
 
-// Undoes one splat's drawing, and sums its gradients.
+struct alignas(32) StrokeGrads {
+    float alpha[lane_count];  // not yet capped; once the stroke is undone, its blending weight
+    float u[lane_count], v[lane_count];
+    float q[lane_count];  // the gradient of log(alpha)
+    BlockGrads* block;
+    const Paint* paint;
+
+    void keep(Lanes new_u, Lanes new_v) { store(u, new_u), store(v, new_v); }
+};
+
 template <int channel_count>
-KERNEL_INLINE void undraw(const Splat& splat, const Tile& tile, uint64_t mask, float earlier_visits,
-                          BlockGrads* blocks, Sums& sums) {
-    const Footprint footprint(splat, tile);
-    const Lanes channels[4] = {splat.rgb[0], splat.rgb[1], splat.rgb[2], splat.depth};
+KERNEL_INLINE void undraw(StrokeGrads& stroke) {
+    BlockGrads& block = *stroke.block;
+    const Paint& paint = *stroke.paint;
+    const Lanes uncapped = (load(block.visits) >= paint.visits) & load(stroke.alpha);
+    const Lanes alpha = lesser(uncapped, max_alpha), behind = load(block.behind);
+    const Lanes before = load(block.transmittance) / (1 - alpha), weight = alpha * before;
+    Lanes gain = paint.channels[0] * load(block.channels[0]) - behind;
+    for (int i = 1; i < channel_count; ++i)
+        gain = multiply_add(paint.channels[i], load(block.channels[i]), gain);
+    store(block.transmittance, before);
+    store(block.behind, multiply_add(alpha, gain, behind));
+    store(stroke.alpha, weight);
+    store(stroke.q, weight * ((uncapped <= max_alpha) & gain));
+}
+
+// Sums the gradients of one visit, from its undone strokes.
+template <int channel_count>
+KERNEL_INLINE void sum_strokes(const Splat& splat, const StrokeGrads* stroke, const StrokeGrads* end,
+                               Sums& sums) {
+    const Lanes shear = splat.b / splat.c;
     Lanes channel_grads[4] = {0, 0, 0, 0};
     Lanes q_sum = 0, qu_sum = 0, qv_sum = 0, quu = 0, quv = 0, qvv = 0, abs_x = 0, abs_y = 0, coverage = 0;
-    for (; mask; mask &= mask - 1) {
-        const int index = lowest_block(mask);
-        BlockGrads& block = blocks[index];
-        const Lanes u = footprint.u(index), v = footprint.v(index), power = footprint.log2_alpha(u, v);
-        const Lanes drawn = (power >= log2_min_alpha) & (load(block.visits) > earlier_visits);
-        const Lanes uncapped = drawn & quick_exp2(power), alpha = lesser(uncapped, max_alpha);
-        const Lanes before = load(block.transmittance) / (1 - alpha), weight = alpha * before;
-        store(block.transmittance, before);
-
-        const Lanes behind = load(block.behind);
-        Lanes gain = -behind;
-        for (int i = 0; i < channel_count; ++i) {
-            gain = multiply_add(channels[i], load(block.channels[i]), gain);
-            channel_grads[i] = multiply_add(weight, load(block.channels[i]), channel_grads[i]);
-        }
-        store(block.behind, multiply_add(alpha, gain, behind));
-
-        const Lanes q = weight * ((uncapped <= max_alpha) & gain), qu = q * u, qv = q * v;
-        coverage += weight, q_sum += q, qu_sum += qu, qv_sum += qv;
-        quu = multiply_add(qu, u, quu), quv = multiply_add(qu, v, quv), qvv = multiply_add(qv, v, qvv);
-        abs_x += magnitude(qu), abs_y += magnitude(multiply_add(footprint.b, qu, footprint.c * qv));
-    }
+    do {
+        const Lanes weight = load(stroke->alpha);
+        coverage += weight;
+        for (int i = 0; i < channel_count; ++i)
+            channel_grads[i] = multiply_add(weight, load(stroke->block->channels[i]), channel_grads[i]);
+        const Lanes q = load(stroke->q), qu = q * load(stroke->u), qv = q * load(stroke->v);
+        q_sum += q, qu_sum += qu, qv_sum += qv;
+        quu = multiply_add(qu, load(stroke->u), quu), quv = multiply_add(qu, load(stroke->v), quv);
+        qvv = multiply_add(qv, load(stroke->v), qvv);
+        abs_x += magnitude(qu), abs_y += magnitude(multiply_add(shear, qu, qv));
+    } while (++stroke != end);
     store_sums(&sums.q, q_sum, qu_sum, qv_sum, coverage);
     store_sums(&sums.quu, quu, quv, qvv, channel_grads[3]);
     store_sums(sums.rgb_grad, channel_grads[0], channel_grads[1], channel_grads[2], 0);
-    store_sums(&sums.abs_x, abs_x, abs_y, 0, 0);
+    store_sums(&sums.abs_x, abs_x, abs_y * splat.c, 0, 0);
 }
 
+// From back to front. Every visit has a stroke.
 template <int channel_count>
 void undraw_all(const Splat* splats, const Tile& tile, BlockGrads* blocks, Sums* sums) {
-    constexpr int lookahead = 6;
-    for (int64_t i = tile.count - 1; i >= 0; --i) {
-        const Splat& ahead = splats[tile.ids[i < lookahead ? 0 : i - lookahead]];
-        prefetch(&ahead.x), prefetch(&ahead.depth);
-        undraw<channel_count>(splats[tile.ids[i]], tile, tile.masks[i], float(i), blocks, sums[i]);
+    constexpr int lookahead = 12;
+    StrokeGrads strokes[max_strokes], *starts[enough_strokes + 1] = {strokes};
+    Paint paints[enough_strokes];
+    for (int64_t last = tile.count - 1; last >= 0;) {
+        int visits = 0;
+        StrokeGrads* end = strokes;
+        for (int64_t i = last; i >= 0 && end < strokes + enough_strokes; --i) {
+            const Splat& splat = splats[tile.ids[i]];
+            const Splat& ahead = splats[tile.ids[i < lookahead ? 0 : i - lookahead]];
+            prefetch(&ahead.x), prefetch(&ahead.depth);
+            paints[visits] = Paint(splat, i + 1);
+            end = queue_strokes(splat, tile, tile.masks[i], paints + visits, blocks, end);
+            starts[++visits] = end;
+        }
+        for (StrokeGrads* stroke = strokes; stroke < end; ++stroke) undraw<channel_count>(*stroke);
+        for (int i = 0; i < visits; ++i, --last)
+            sum_strokes<channel_count>(splats[tile.ids[last]], starts[i], starts[i + 1], sums[last]);
     }
 }
 

@@ -73,6 +73,21 @@ void add(const Sums& from, Sums& to) {
     std::memcpy(&to, &b, sizeof b);
 }
 
+// Totals the visits of Gaussians begin..end, always in the order of the tiles.
+void total_visits(const std::vector<Tile>& tiles, const Sums* visits, uint32_t begin, uint32_t end, Sums* totals) {
+    std::fill(totals + begin, totals + end, Sums{});
+    constexpr int64_t group = 256;
+    for (const Tile& tile : tiles) {
+        for (int64_t first = 0; first < tile.count; first += group) {
+            int64_t ours[group], count = 0;  // listed first, as a branch here could not be predicted
+            for (int64_t i = first, last = std::min(first + group, tile.count); i < last; ++i)
+                ours[count] = i, count += tile.ids[i] - begin < end - begin;
+            for (int64_t k = 0; k < count; ++k) add(visits[ours[k]], totals[tile.ids[ours[k]]]);
+        }
+        visits += tile.count;
+    }
+}
+
 }  // namespace
 
 Frame::Frame(const Scene& scene, const Images<float>& images, CpuPath path, int threads)
@@ -164,11 +179,8 @@ void Frame::backward(const Images<const float>& image_grads, const Gradients& gr
     });
 
     Sums* const sums = memory.sums.reserve(scene_.count);
-    run_tasks(1, threads, [&](int64_t) {
-        std::fill_n(sums, scene_.count, Sums{});
-        const Sums* from = visit_sums;
-        for (const Tile& tile : tiles)
-            for (int64_t i = 0; i < tile.count; ++i) add(*from++, sums[tile.ids[i]]);
+    run_tasks(threads, threads, [&](int64_t part) {
+        total_visits(tiles, visit_sums, scene_.count * part / threads, scene_.count * (part + 1) / threads, sums);
     });
 
     std::vector<std::array<float, 12>> pose_shares(divide_up(scene_.count, batch_size));
