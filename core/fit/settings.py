@@ -1,0 +1,33 @@
+"""How much work a fit does. Importing this does not import torch."""
+
+from dataclasses import dataclass, replace
+
+_USUAL_VIEWS = 20  # the number of views that the presets' steps are meant for
+_VIEWS_FOR_DEGREE = (8, 40, 120)  # fewer views than this let a degree of harmonics memorize them
+
+
+@dataclass(frozen=True)
+class FitSettings:
+    gaussians: int  # at most, the sky's included
+    long_side: int  # of the views, in pixels
+    steps: int
+    sh_degree: int | None = None  # None: as far as the views support
+    refine_poses: bool = False
+    seed: int = 0
+
+    def for_views(self, count: int) -> "FitSettings":
+        """A preset, stretched so that each of many views still gets its turns, and few are not overfitted."""
+        stretch = min(max((count / _USUAL_VIEWS) ** 0.5, 0.5), 3.0)
+        return replace(self, steps=round(self.steps * stretch), gaussians=round(self.gaussians * stretch))
+
+    def degree_for(self, count: int) -> int:
+        if self.sh_degree is not None:
+            return self.sh_degree
+        return sum(count >= needed for needed in _VIEWS_FOR_DEGREE)
+
+
+QUALITIES = {
+    "draft": FitSettings(gaussians=25_000, long_side=384, steps=1000),
+    "standard": FitSettings(gaussians=70_000, long_side=512, steps=3000),
+    "high": FitSettings(gaussians=400_000, long_side=1280, steps=10_000),
+}

@@ -1,0 +1,78 @@
+"""The sky: finding it in a photo, and the dome of Gaussians that stands for it."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from scipy.spatial import KDTree
+
+_EDGE = 3.5  # grey levels per pixel; clouds are softer, and a roof against the sky is harder
+_OVERLAP = 0.7  # a dome Gaussian's deviation, in spacings: under 1% of light gets through the gaps
+
+
+@dataclass(frozen=True)
+class Dome:
+    centre: np.ndarray  # [3]
+    radius: float
+    up: np.ndarray  # [3]
+
+    def directions(self, count: int) -> np.ndarray:
+        """[count, 3] float32, evenly spread along a Fibonacci spiral."""
+        z = 1 - (2 * np.arange(count) + 1) / count
+        turn = np.pi * (3 - np.sqrt(5)) * np.arange(count)
+        return np.c_[np.sqrt(1 - z**2) * np.cos(turn), np.sqrt(1 - z**2) * np.sin(turn), z].astype(np.float32)
+
+    def deviation(self, count: int) -> float:
+        return _OVERLAP * self.radius * float(np.sqrt(4 * np.pi / count / np.sin(np.pi / 3)))
+
+    def depth_along(self, rays: np.ndarray) -> np.ndarray:
+        """The dome's depth on a camera's [..., 3] rays of depth 1."""
+        return self.radius / np.linalg.norm(rays, axis=-1)
+
+
+def find_sky(
+    rgb: np.ndarray, valid: np.ndarray, rays: np.ndarray, up: np.ndarray, measured: np.ndarray
+) -> np.ndarray:
+    """[h, w] bool: smooth areas above the horizon, in a sky's colours, with nothing solid over them.
+
+    `rays` [h, w, 3] are in the world, and `measured` marks the pixels whose depth is known.
+    """
+    elevation = rays @ up / np.linalg.norm(rays, axis=2)
+    colours = rgb.astype(np.float32)
+    slopes = np.hypot(*(cv2.Sobel(colours, -1, *order, scale=1 / 8) for order in ((1, 0), (0, 1)))).max(axis=2)
+    smooth = ((slopes < _EDGE) & (elevation > 0) & valid).astype(np.uint8)
+    count, labels = cv2.connectedComponents(cv2.erode(smooth, np.ones((3, 3), np.uint8)), connectivity=4)
+
+    def means(values: np.ndarray) -> np.ndarray:
+        return np.bincount(labels.ravel(), values.ravel(), count) / areas
+
+    areas = np.maximum(np.bincount(labels.ravel(), minlength=count), 1)
+    # The rim of the picture, where going up leaves it.
+    outside = cv2.copyMakeBorder((~valid).astype(np.uint8), 1, 1, 1, 1, cv2.BORDER_CONSTANT, value=1)
+    rim = cv2.dilate(outside, np.ones((5, 5), np.uint8))[1:-1, 1:-1] > 0
+    open_above = means(rim & (elevation > np.median(elevation))) > 0
+    red, green, blue = (means(channel) for channel in np.moveaxis(colours, 2, 0))
+    bright = green > np.quantile(colours[..., 1], 0.5)
+    coloured_like_sky = (blue > 1.15 * red) & (blue > green) | bright & (blue > 0.9 * red) | (green < 25)
+    is_sky = open_above & coloured_like_sky & (means(measured) < 0.15) & (areas > 0.002 * labels.size)
+    is_sky[0] = False
+    if not is_sky.any():
+        return np.zeros_like(valid)
+
+    # Clouds cut the smooth areas up. Flooding from both sides finds the one edge that is harder: the skyline.
+    solid = cv2.erode(measured.astype(np.uint8), np.ones((7, 7), np.uint8)) > 0
+    solid |= (elevation < 0) | (cv2.medianBlur(slopes, 5) > 3 * _EDGE)
+    markers = np.pad(np.where(is_sky[labels], 1, 2 * solid).astype(np.int32), 1)
+    flooded = cv2.watershed(np.pad(rgb, ((1, 1), (1, 1), (0, 0)), "edge"), markers)
+    return (flooded[1:-1, 1:-1] == 1) & valid
+
+
+def spread_over_dome(directions: np.ndarray, values: np.ndarray, trust: np.ndarray) -> np.ndarray:
+    """[D, C] values: kept where the [D] trust is 1, and continued smoothly from there to where it is 0."""
+    known = np.flatnonzero(trust > 0)
+    if not len(known):
+        return values
+    distance, near = KDTree(directions[known]).query(directions, list(range(1, min(len(known), 200) + 1)))
+    weights = trust[known[near]] / (distance**2 + 0.05**2) ** 2
+    spread = np.einsum("dn,dnc->dc", weights / weights.sum(axis=1, keepdims=True), values[known[near]])
+    return (trust[:, None] * values + (1 - trust[:, None]) * spread).astype(np.float32)
