@@ -1,14 +1,19 @@
 """Matching two shots: a link is an [M, 2] array of rows of their places that show the same points."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import pycolmap
 from scipy.spatial import KDTree
 
+from .guidance import epipolar_error, expected_positions
 from .shots import PLAIN, Keypoints, Rendition, Shot
 
-MIN_LINK = 15  # matches
+MIN_SEEDS, MIN_LINK, AMPLE_LINK = 15, 20, 200  # matches: to look for more, to be believed, to stop looking
+GUIDED_ROUNDS = 3
+CANDIDATES = 6  # keypoints around the spot where a match is expected
+MAX_GUIDED_RATIO = 1.001  # there the second nearest descriptor will do too; any further is often wrong
 GLANCE_KEYPOINTS = 600
 MAX_DISTANCE_RATIO = 0.9  # loose, because the test of neighbours is what removes chance matches
 MAX_EPIPOLAR_ERROR = 2.0  # pixels
@@ -18,10 +23,20 @@ _BLOCK = 256  # rows of the similarity matrix at a time, which then stay in the 
 NO_LINK = np.empty((0, 2), np.int64)
 
 
+@dataclass(frozen=True)
+class _Comparison:
+    """The K keypoints of one rendition, looked up among those of another photo's."""
+
+    first: Keypoints
+    second: Keypoints
+    link: np.ndarray  # mutual nearest neighbours that stand out, the clearest first
+    runner_up: np.ndarray  # [K] float32: the similarity of each keypoint's second nearest
+
+
 def glance(first: Shot, second: Shot) -> int:
     """How many matches the most distinct keypoints give: a cheap measure of overlap."""
-    found = _nearest(first.keypoints[PLAIN], second.keypoints[PLAIN], GLANCE_KEYPOINTS)
-    return len(_coherent(first, second, _one_to_one(found)))
+    link, _ = _nearest(first.keypoints[PLAIN], second.keypoints[PLAIN], GLANCE_KEYPOINTS)
+    return len(_coherent(first, second, _one_to_one(link)))
 
 
 def link_shots(
@@ -32,29 +47,34 @@ def link_shots(
     known: np.ndarray = NO_LINK,
 ) -> np.ndarray:
     """The matches, among `known` and those of these renditions, that one rigid scene explains."""
-    found = [_nearest(first.keypoints[one], second.keypoints[other]) for one, other in renditions]
-    link = _coherent(first, second, _one_to_one(np.concatenate([known, *found])))
-    link = link[
-        ~_overlaid(first.places[link[:, 0]], second.places[link[:, 1]], max(first.size) * first.scale)
-    ]
-    if len(link) < MIN_LINK:
-        return known
-    ransac = pycolmap.RANSACOptions(
-        max_error=MAX_EPIPOLAR_ERROR,
-        confidence=0.999,
-        min_num_trials=30,
-        max_num_trials=2000,
-        random_seed=seed,
-    )
-    fit = pycolmap.estimate_fundamental_matrix(first.places[link[:, 0]], second.places[link[:, 1]], ransac)
-    return link[fit["inlier_mask"]] if fit and fit["num_inliers"] >= max(MIN_LINK, len(known)) else known
+    sides = [(first.keypoints[one], second.keypoints[other]) for one, other in renditions]
+    comparisons = [_Comparison(*both, *_nearest(*both)) for both in sides]
+    link = _coherent(first, second, _one_to_one(np.concatenate([known, *(c.link for c in comparisons)])))
+    link = link[~_overlaid(*_ends(first, second, link), max(first.size) * first.scale)]
+    for _ in range(GUIDED_ROUNDS):
+        link, fundamental = _rigid(first, second, link, seed)
+        if fundamental is None:
+            return known
+        expected, radius = expected_positions(first.places, *_ends(first, second, link))
+        more = [
+            _guided(first, second, comparison, expected, radius, fundamental) for comparison in comparisons
+        ]
+        link = _one_to_one(np.concatenate([link, *more]))
+        if len(link) >= AMPLE_LINK:
+            return link if len(link) > len(known) else known
+    link, _ = _rigid(first, second, link, seed)
+    return link if len(link) >= max(MIN_LINK, len(known)) else known
 
 
-def _nearest(first: Keypoints, second: Keypoints, count: int | None = None) -> np.ndarray:
-    """A link of mutual nearest neighbours that stand out from the second nearest, the clearest first."""
+def _ends(first: Shot, second: Shot, link: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return first.places[link[:, 0]], second.places[link[:, 1]]
+
+
+def _nearest(first: Keypoints, second: Keypoints, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The link and the runners-up of a `_Comparison`, from the first `count` keypoints of each."""
     ours, theirs = first.features.unit_descriptors(count), second.features.unit_descriptors(count)
     if min(len(ours), len(theirs)) < 2:
-        return NO_LINK
+        return NO_LINK, np.ones(len(ours), np.float32)
     nearest, best, runner_up = np.empty(len(ours), np.int64), *np.empty((2, len(ours)), np.float32)
     their_best = np.zeros(len(theirs), np.float32)
     for start in range(0, len(ours), _BLOCK):
@@ -69,7 +89,53 @@ def _nearest(first: Keypoints, second: Keypoints, count: int | None = None) -> n
     ratio_squared = (1 - best) / np.maximum(1 - runner_up, 1e-6)
     kept = np.flatnonzero((best >= their_best[nearest]) & (ratio_squared < MAX_DISTANCE_RATIO**2))
     kept = kept[np.argsort(ratio_squared[kept], kind="stable")]
-    return np.column_stack([first.place[kept], second.place[nearest[kept]]])
+    return np.column_stack([first.place[kept], second.place[nearest[kept]]]), runner_up
+
+
+def _rigid(first: Shot, second: Shot, link: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """The matches that agree on a fundamental matrix, and that [3, 3] matrix."""
+    if len(link) < MIN_SEEDS:
+        return NO_LINK, None
+    ransac = pycolmap.RANSACOptions(
+        max_error=MAX_EPIPOLAR_ERROR,
+        confidence=0.999,
+        min_num_trials=30,
+        max_num_trials=2000,
+        random_seed=seed,
+    )
+    fit = pycolmap.estimate_fundamental_matrix(*_ends(first, second, link), ransac)
+    return (
+        (link[fit["inlier_mask"]], fit["F"]) if fit and fit["num_inliers"] >= MIN_SEEDS else (NO_LINK, None)
+    )
+
+
+def _guided(
+    first: Shot,
+    second: Shot,
+    comparison: _Comparison,
+    expected: np.ndarray,
+    radius: np.ndarray,
+    fundamental: np.ndarray,
+) -> np.ndarray:
+    """Matches that were lost among look-alikes, found again where the sure ones say they must be."""
+    ours, theirs = comparison.first, comparison.second
+    if len(theirs.place) < CANDIDATES:
+        return NO_LINK
+    asked = np.flatnonzero(radius[ours.place] > 0)
+    distance, near = KDTree(theirs.features.xy).query(expected[ours.place[asked]], CANDIDATES)
+    rows, columns = np.nonzero(distance < radius[ours.place[asked], None])
+    one, other = asked[rows], near[rows, columns]
+    on_line = (
+        epipolar_error(fundamental, ours.features.xy[one], theirs.features.xy[other]) < MAX_EPIPOLAR_ERROR
+    )
+    one, other = one[on_line], other[on_line]
+    similarity = np.einsum(
+        "ij,ij->i", ours.features.unit_descriptors()[one], theirs.features.unit_descriptors()[other]
+    )
+    ratio_squared = (1 - similarity) / np.maximum(1 - comparison.runner_up[one], 1e-6)
+    kept = np.flatnonzero(ratio_squared < MAX_GUIDED_RATIO**2)
+    kept = kept[np.argsort(ratio_squared[kept], kind="stable")]
+    return np.column_stack([ours.place[one[kept]], theirs.place[other[kept]]])
 
 
 def _one_to_one(link: np.ndarray) -> np.ndarray:
@@ -84,8 +150,7 @@ def _coherent(first: Shot, second: Shot, link: np.ndarray) -> np.ndarray:
     for needed in (KEPT_NEIGHBOURS - 1, KEPT_NEIGHBOURS + 1):
         if len(link) <= NEIGHBOURS:
             return NO_LINK
-        ends = first.places[link[:, 0]], second.places[link[:, 1]]
-        ours, theirs = (KDTree(xy).query(xy, NEIGHBOURS + 1)[1][:, 1:] for xy in ends)
+        ours, theirs = (KDTree(xy).query(xy, NEIGHBOURS + 1)[1][:, 1:] for xy in _ends(first, second, link))
         link = link[(ours[:, :, None] == theirs[:, None, :]).sum(axis=(1, 2)) >= needed]
     return link
 

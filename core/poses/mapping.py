@@ -12,7 +12,9 @@ import pycolmap
 
 from ..matching.matches import Pair
 from ..workers import Workers
+from .agreement import Agreement, measure_agreement
 from .links import MIN_LINK
+from .model import camera_of
 from .shots import Shot
 
 # What a first pair must have, in matches and degrees of parallax, from choosy to desperate.
@@ -20,7 +22,10 @@ FIRST_PAIR_LIMITS = ((100, 12.0), (100, 6.0), (50, 6.0), (50, 3.0), (25, 2.0))
 MIN_SIGHTINGS = 20  # of points, for a pose to be believed
 GROWTH_BETWEEN_ADJUSTMENTS = 1.3
 SIGHTINGS_TO_OVERRULE_EXIF = 300
-STARTS = 3
+STARTS = 4
+FEW_PHOTOS = 10  # so few map in a moment: they are adjusted with more care, and every one is tried for
+MOST_PHOTOS, MOST_MATCHES = 0.8, 0.9  # a model that places and explains so many needs no rival
+FOCAL_RANGE = (0.15, 30.0)  # long sides; outside it, an adjustment has run away
 
 
 @contextmanager
@@ -43,12 +48,12 @@ class Mapper:
         workers: Workers,
         seed: int,
     ) -> None:
-        self._count, self._workers, self._seed = len(shots), workers, seed
+        self._shots, self._links, self._workers, self._seed = shots, links, workers, seed
         self._graph = _correspondences(shots, cameras, links)
         self._options = _options(seed)
 
     def build(self) -> pycolmap.Reconstruction | None:
-        """The best model of a few starts. One that holds every linked photo ends the search."""
+        """The best model of a few starts. A convincing one ends the search."""
         pycolmap.set_random_seed(self._seed)
         models: list[pycolmap.Reconstruction] = []
         tried: set[frozenset[int]] = set()
@@ -68,19 +73,25 @@ class Mapper:
                     self._grow(mapper)
                     if model.num_reg_images() >= 2:
                         models.append(copy(model))
-                mapper.end_reconstruction(False if fresh and model.num_reg_images() > 2 else True)
-                if models and self._enough(models):
-                    return max(models, key=merit)
-        return max(models, key=merit, default=None)
+                        if len(models) == STARTS or self.convincing(model):
+                            return max(models, key=self.merit)
+                mapper.end_reconstruction(discard=True)
+        return max(models, key=self.merit, default=None)
 
-    def _enough(self, models: Sequence[pycolmap.Reconstruction]) -> bool:
-        return (
-            len(models) >= STARTS
-            or max(model.num_reg_images() for model in models) >= 0.8 * self._graph.num_images()
-        )
+    def convincing(self, model: pycolmap.Reconstruction) -> bool:
+        linked = self._graph.num_images()
+        wanted = linked if linked <= FEW_PHOTOS else MOST_PHOTOS * linked
+        return model.num_reg_images() >= wanted and self.agreement(model).share >= MOST_MATCHES
+
+    def merit(self, model: pycolmap.Reconstruction) -> float:
+        """Photos placed, discounted by the matches that the model cannot explain."""
+        return model.num_reg_images() * self.agreement(model).share
+
+    def agreement(self, model: pycolmap.Reconstruction) -> Agreement:
+        return measure_agreement(model, self._shots, self._links)
 
     def extend(self, model: pycolmap.Reconstruction) -> pycolmap.Reconstruction:
-        """A model of the same shots, from before they had these links, with what the links add."""
+        """A model of the same shots, from before they had these links or cameras, with what those add."""
         pycolmap.set_random_seed(self._seed)
         grown = pycolmap.Reconstruction()
         grown.load(self._graph)
@@ -111,7 +122,7 @@ class Mapper:
     def _grow(self, mapper: pycolmap.IncrementalMapper) -> None:
         model = mapper.reconstruction
         adjusted_at, settled = model.num_reg_images(), False
-        with self._workers.progress(self._count, "Placing cameras") as bar:
+        with self._workers.progress(len(self._shots), "Placing cameras") as bar:
             while model.num_reg_images() >= 2:
                 bar.update(max(model.num_reg_images() - bar.n, 0))
                 placed = self._place_next(mapper)
@@ -135,16 +146,27 @@ class Mapper:
     def _adjust_all(self, mapper: pycolmap.IncrementalMapper, thorough: bool = False) -> None:
         model = mapper.reconstruction
         limits = self._limits(model)
-        small = model.num_reg_images() <= 8
+        small = model.num_reg_images() <= FEW_PHOTOS
         adjustment = _tuned(
             self._options.get_global_bundle_adjustment(), *((40, 1e-5) if thorough or small else (12, 1e-3))
         )
         adjustment.refine_extra_params = adjustment.refine_focal_length = model.num_reg_images() > 2
-        rounds = 2 if thorough else 1
+        rounds = (5 if small else 2) if thorough else 1
         mapper.iterative_global_refinement(
             rounds, 0.002, limits, adjustment, self._options.get_triangulation()
         )
-        mapper.filter_frames(limits)
+        while model.num_reg_images() >= 2 and (wrong := self._misplaced(model, thorough)):
+            mapper.observation_manager.deregister_frame(wrong[0] + 1)
+
+    def _misplaced(self, model: pycolmap.Reconstruction, settled: bool) -> list[int]:
+        """Shots to take out again. Each gets a few more tries, when the model has grown."""
+        wrong = []
+        for image in map(model.image, sorted(model.reg_image_ids())):
+            lens = camera_of(image)
+            bogus = lens.has_bogus_params(*FOCAL_RANGE, self._options.max_extra_param)
+            if bogus or (settled and image.num_points3D < MIN_SIGHTINGS):
+                wrong.append(image.image_id - 1)
+        return wrong or (self.agreement(model).doubtful if settled else [])
 
     def _limits(self, model: pycolmap.Reconstruction) -> pycolmap.IncrementalMapperOptions:
         """A focal length from EXIF is held until enough sightings can say better."""
@@ -159,14 +181,11 @@ class Mapper:
         return limits
 
 
-def merit(model: pycolmap.Reconstruction) -> tuple[int, int]:
-    return model.num_reg_images(), model.compute_num_observations()
-
-
 def _options(seed: int) -> pycolmap.IncrementalPipelineOptions:
     """One thread, which makes the result repeatable."""
     options = pycolmap.IncrementalPipelineOptions(num_threads=1, random_seed=seed, min_num_matches=MIN_LINK)
-    options.min_focal_length_ratio, options.max_focal_length_ratio = 0.15, 50
+    options.min_focal_length_ratio, options.max_focal_length_ratio = FOCAL_RANGE
+    options.max_extra_param = 5.0  # the distortion of a long lens is large in these units, and harmless
     options.mapper.init_max_forward_motion = 1.0
     options.mapper.abs_pose_min_num_inliers = MIN_SIGHTINGS
     options.mapper.abs_pose_max_error = 8

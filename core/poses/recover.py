@@ -12,11 +12,14 @@ from ..workers import Workers
 from .cache import cache_file, read_poses, write_poses
 from .export import export_model
 from .lenses import share_cameras
-from .mapping import Mapper, merit, quiet_colmap
+from .mapping import Mapper, quiet_colmap
 from .model import Poses
 from .reasons import explain_left_out, explain_too_few
 from .search import EFFORTS, Search
 from .shots import Shot, ShotReader
+
+FIRM_SIGHTINGS = 100  # of points; a photo with fewer is matched harder, as one without a pose is
+CLEAR_GAIN = 1.05  # in merit; more cameras always explain a few more matches
 
 
 def recover_poses(
@@ -63,22 +66,36 @@ def _solve(search: Search, workers: Workers, seed: int) -> pycolmap.Reconstructi
     shots = search.shots
     cameras = share_cameras([s.entry.name for s in shots], [s.size for s in shots], [s.lens for s in shots])
     search.match_likely()
-    model = Mapper(search.shots, cameras, search.links, workers, seed).build()
+    mapper = Mapper(search.shots, cameras, search.links, workers, seed)
+    model = mapper.build()
     for effort in EFFORTS:
-        if len(_placed(model)) == len(shots):
-            break
-        if not search.try_harder(effort, _placed(model)):
-            continue
-        mapper = Mapper(search.shots, cameras, search.links, workers, seed)
-        found = [mapper.extend(model)] if model else []
-        if not found or found[0].num_reg_images() < 0.8 * len(shots):
-            found += filter(None, [mapper.build()])
-        model = max(found, key=merit, default=None)
+        firm = _placed(model, FIRM_SIGHTINGS)
+        if len(firm) < len(shots) and search.try_harder(effort, firm):
+            mapper = Mapper(search.shots, cameras, search.links, workers, seed)
+            model = _improve(mapper, model)
+
+    # One size does not prove one camera: it may have zoomed, or a web site resized them all.
+    apart = [camera if shots[index].lens.identity else index for index, camera in enumerate(cameras)]
+    if apart != cameras and not (model and mapper.convincing(model)):
+        rival = _improve(Mapper(search.shots, apart, search.links, workers, seed), model)
+        if rival and (not model or mapper.merit(rival) > CLEAR_GAIN * mapper.merit(model)):
+            return rival
     return model
 
 
-def _placed(model: pycolmap.Reconstruction | None) -> set[int]:
-    return {image_id - 1 for image_id in model.reg_image_ids()} if model else set()
+def _improve(mapper: Mapper, model: pycolmap.Reconstruction | None) -> pycolmap.Reconstruction | None:
+    """The model extended or, if that does not convince, one built anew."""
+    extended = model and mapper.extend(model)
+    if extended and mapper.convincing(extended):
+        return extended
+    found = [one for one in (extended, mapper.build()) if one and one.num_reg_images() >= 2]
+    return max(found, key=mapper.merit, default=None)
+
+
+def _placed(model: pycolmap.Reconstruction | None, sightings: int = 0) -> set[int]:
+    """The shots that have a pose, and see at least so many points."""
+    images = map(model.image, model.reg_image_ids()) if model else ()
+    return {image.image_id - 1 for image in images if image.num_points3D >= sightings}
 
 
 def _enough(placed: int, photos: int) -> bool:

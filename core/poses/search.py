@@ -16,6 +16,7 @@ from .shots import PLAIN, Rendition, Shot, ShotReader
 GLANCES = 30  # per photo: at those that retrieval finds most alike
 STEPS_IN_ORDER = (1, 2)
 PARTNERS = 7  # per photo, in the first round
+SUPPORTING_PARTNERS = 2
 ALL_PAIRS_UP_TO = 12  # photos
 
 
@@ -78,8 +79,21 @@ class Search:
         fresh = (pair for pair in pairs if (pair, effort.renditions) not in self._done)
         ranked = sorted(fresh, key=lambda pair: (not inside[list(pair)].any(), -promise[pair], pair))
         before = sum(map(len, self.links.values()))
-        self._match(ranked[: effort.most_pairs], effort.renditions, "Matching harder")
+        chosen = ranked[: effort.most_pairs]
+        support = {
+            pair for pair in self._support(chosen, placed) if (pair, effort.renditions) not in self._done
+        }
+        self._match([*chosen, *support], effort.renditions, "Matching harder")
         return sum(map(len, self.links.values())) > before
+
+    def _support(self, pairs: Iterable[Pair], placed: Set[int]) -> set[Pair]:
+        """Links among the placed photos of these pairs: a new keypoint helps only once it is a point."""
+        partners = placed & {index for pair in pairs for index in pair}
+        strength = np.full(self._promise.shape, -np.inf)
+        for (first, second), link in self.links.items():
+            if len(link) and first in partners and second in partners:
+                strength[first, second] = strength[second, first] = len(link)
+        return _best_partners(strength, SUPPORTING_PARTNERS, partners)
 
     def _survey(self) -> np.ndarray:
         """[N, N], above 0: the matches of a glance, with likeness to break ties."""

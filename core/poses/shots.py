@@ -127,7 +127,7 @@ def _detect(picture: Thumbnail, rendition: Rendition) -> Features:
 
 
 def _squeeze(picture: Thumbnail, factor: float, direction: float) -> tuple[Thumbnail, np.ndarray]:
-    """The picture shortened along a direction, and the [2, 3] map from its positions back to the picture's."""
+    """The picture shortened along a direction, and the [2, 3] map from there back to the picture."""
     height, width, _ = picture.rgb.shape
     along = np.array([np.cos(direction), np.sin(direction)])
     linear = np.eye(2) - (1 - 1 / factor) * np.outer(along, along)

@@ -37,7 +37,7 @@ def misplacement(joined, left=0, frame=None):
     )
     image = joined.find_image_with_name("ref.png")
     found = image.camera.img_from_cam(image.cam_from_world() * (frame * xyz if frame else xyz))
-    return np.median(np.linalg.norm(found + (left, 0) - xy, axis=1))
+    return np.median(np.linalg.norm(found - xy + np.array([left, 0]), axis=1))
 
 
 def files_of(model, folder):
