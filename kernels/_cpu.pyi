@@ -24,6 +24,8 @@ def photometric_loss(
     rendered: int, target: int, weight: int, gradient: int, width: int, height: int, ssim_share: float,
     path: str, threads: int, /,
 ) -> float: ...  # fmt: skip
+def mix_forward(problem: Sequence[int], mixed: int, path: str, threads: int, /) -> None: ...
+def mix_backward(problem: Sequence[int], grads: Sequence[int], path: str, threads: int, /) -> None: ...
 
 class Frame:
     def __init__(

@@ -117,8 +117,8 @@ KERNEL_INLINE void store(void* to, Lanes a) {
         std::memcpy(static_cast<char*>(to) + i * sizeof(Part), &a.parts[i], sizeof(Part));
 }
 
-#define BY_PART(name, As, expression)                                \
-    KERNEL_INLINE Lanes name(Lanes first, Lanes second) {            \
+#define BY_PART(name, As, expression)                                          \
+    KERNEL_INLINE Lanes name(Lanes first, Lanes second) {                      \
         return each<As>([](As a, As b) { return expression; }, first, second); \
     }
 BY_PART(operator+, Part, a + b)

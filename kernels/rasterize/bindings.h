@@ -1,4 +1,5 @@
-// The rasterizer's Python class. Arrays arrive as addresses, or 0; native.py checks them and keeps them alive.
+// The rasterizer's Python class. Arrays arrive as addresses, or 0; native.py checks them and keeps them
+// alive.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -24,11 +25,19 @@ inline void bind(nanobind::module_& module) {
                std::array<float, 4> pinhole, int width, int height, Three images, const std::string& path,
                int threads) {
                 Scene scene{{at(g[0]), at(g[1]), at(g[2]), at(g[3]), at(g[4]), at(g[5])},
-                            count, rest_count, sh_degree, {}, pinhole[0], pinhole[1], pinhole[2], pinhole[3],
-                            width, height};
+                            count,
+                            rest_count,
+                            sh_degree,
+                            {},
+                            pinhole[0],
+                            pinhole[1],
+                            pinhole[2],
+                            pinhole[3],
+                            width,
+                            height};
                 std::memcpy(scene.world_to_camera, at(world_to_camera), sizeof scene.world_to_camera);
-                new (frame)
-                    Frame(scene, {at(images[0]), at(images[1]), at(images[2])}, cpu_path_named(path), threads);
+                new (frame) Frame(scene, {at(images[0]), at(images[1]), at(images[2])}, cpu_path_named(path),
+                                  threads);
             },
             WithoutGil())
         .def(
@@ -36,7 +45,9 @@ inline void bind(nanobind::module_& module) {
             [](Frame& frame, Three image_grads, Six g, uintptr_t pose_grad, Three usage, int threads) {
                 frame.backward({at(image_grads[0]), at(image_grads[1]), at(image_grads[2])},
                                {{at(g[0]), at(g[1]), at(g[2]), at(g[3]), at(g[4]), at(g[5])},
-                                reinterpret_cast<bool*>(usage[0]), at(usage[1]), at(usage[2])},
+                                reinterpret_cast<bool*>(usage[0]),
+                                at(usage[1]),
+                                at(usage[2])},
                                at(pose_grad), threads);
             },
             WithoutGil());

@@ -1,1 +1,1 @@
-"""The parts of a training step that follow the rendering: the loss and the optimizer."""
+"""The parts of a training step around the rendering: the change of colours, the loss and the optimizer."""

@@ -1,7 +1,8 @@
-// The Python functions for Adam and the loss. Arrays arrive as addresses, or 0; the callers check them.
+// The Python functions for training. Arrays arrive as addresses, or 0; the callers check them.
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 
 #include "cpu/drivers.h"
@@ -29,6 +30,24 @@ inline void bind(nanobind::module_& module) {
             return photometric_loss(
                 {at(rendered), at(target), at(weight), at(gradient), width, height, ssim_share},
                 cpu_path_named(path), threads);
+        },
+        WithoutGil());
+
+    using Problem = std::array<uintptr_t, 5>;  // the fields of Mixing
+    static constexpr auto mixing = [](Problem p) {
+        return Mixing{at(p[0]), at(p[1]), at(p[2]), int64_t(p[3]), int(p[4])};
+    };
+    module.def(
+        "mix_forward",
+        [](Problem problem, uintptr_t mixed, const std::string& path, int threads) {
+            mix_forward(mixing(problem), at(mixed), cpu_path_named(path), threads);
+        },
+        WithoutGil());
+    module.def(
+        "mix_backward",
+        [](Problem problem, std::array<uintptr_t, 4> g, const std::string& path, int threads) {
+            mix_backward(mixing(problem), {at(g[0]), at(g[1]), at(g[2]), at(g[3])}, cpu_path_named(path),
+                         threads);
         },
         WithoutGil());
 }

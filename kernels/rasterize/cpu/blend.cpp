@@ -131,8 +131,8 @@ struct alignas(64) Stroke {
 
 // Queues one visit's strokes at `next`, and returns their end.
 template <class AnyStroke, class AnyBlock>
-KERNEL_INLINE AnyStroke* queue_strokes(const Splat& splat, const Tile& tile, uint64_t mask, const Paint* paint,
-                                       AnyBlock* blocks, AnyStroke* next) {
+KERNEL_INLINE AnyStroke* queue_strokes(const Splat& splat, const Tile& tile, uint64_t mask,
+                                       const Paint* paint, AnyBlock* blocks, AnyStroke* next) {
     const Footprint footprint(splat, tile);
     for (; mask; mask &= mask - 1, ++next) {
         const size_t index = lowest_block(mask);

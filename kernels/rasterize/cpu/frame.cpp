@@ -74,7 +74,8 @@ void add(const Sums& from, Sums& to) {
 }
 
 // Totals the visits of Gaussians begin..end, always in the order of the tiles.
-void total_visits(const std::vector<Tile>& tiles, const Sums* visits, uint32_t begin, uint32_t end, Sums* totals) {
+void total_visits(const std::vector<Tile>& tiles, const Sums* visits, uint32_t begin, uint32_t end,
+                  Sums* totals) {
     std::fill(totals + begin, totals + end, Sums{});
     constexpr int64_t group = 256;
     for (const Tile& tile : tiles) {
@@ -146,7 +147,8 @@ void Frame::bin(const DepthKey* keys, int64_t count, int threads) {
             const int64_t first = total;
             for (int64_t part = 0; part < parts; ++part)
                 total += std::exchange(grids[part * grid_size + y * stride + x], total);
-            memory.tiles.push_back({x * tile_width, y * tile_height, total - first, nullptr, nullptr, nullptr});
+            memory.tiles.push_back(
+                {x * tile_width, y * tile_height, total - first, nullptr, nullptr, nullptr});
         }
     uint32_t* const ids = memory.ids.reserve(total);
     uint64_t* const masks = memory.masks.reserve(total);
@@ -180,7 +182,8 @@ void Frame::backward(const Images<const float>& image_grads, const Gradients& gr
 
     Sums* const sums = memory.sums.reserve(scene_.count);
     run_tasks(threads, threads, [&](int64_t part) {
-        total_visits(tiles, visit_sums, scene_.count * part / threads, scene_.count * (part + 1) / threads, sums);
+        total_visits(tiles, visit_sums, scene_.count * part / threads, scene_.count * (part + 1) / threads,
+                     sums);
     });
 
     std::vector<std::array<float, 12>> pose_shares(divide_up(scene_.count, batch_size));

@@ -9,10 +9,10 @@ namespace {
 using lanes::Lanes;
 
 constexpr float sh_constant = 0.28209479f;
-constexpr float sh_factors[15] = {
-    -0.48860251f, 0.48860251f,  -0.48860251f,                                                          //
-    1.09254843f,  -1.09254843f, 0.31539157f,  -1.09254843f, 0.54627422f,                               //
-    -0.59004359f, 2.89061144f,  -0.45704580f, 0.37317633f,  -0.45704580f, 1.44530572f, -0.59004359f};
+constexpr float sh_factors[15] = {-0.48860251f, 0.48860251f,  -0.48860251f,                             //
+                                  1.09254843f,  -1.09254843f, 0.31539157f,  -1.09254843f, 0.54627422f,  //
+                                  -0.59004359f, 2.89061144f,  -0.45704580f, 0.37317633f,  -0.45704580f,
+                                  1.44530572f,  -0.59004359f};
 
 constexpr int rest_count_of(int degree) { return (degree + 1) * (degree + 1) - 1; }
 
@@ -41,7 +41,8 @@ KERNEL_INLINE void harmonics(const Lanes (&direction)[3], Lanes* basis) {
 
 // The gradient of the direction, not yet projected onto the sphere, from that of the harmonics.
 template <int degree>
-KERNEL_INLINE void harmonics_backward(const Lanes (&direction)[3], const Lanes* basis_grad, Lanes (&grad)[3]) {
+KERNEL_INLINE void harmonics_backward(const Lanes (&direction)[3], const Lanes* basis_grad,
+                                      Lanes (&grad)[3]) {
     const Lanes x = direction[0], y = direction[1], z = direction[2];
     Lanes g[15];
     for (int k = 0; k < rest_count_of(degree); ++k) g[k] = sh_factors[k] * basis_grad[k];

@@ -61,7 +61,9 @@ struct Projection {
 
     void place(const Scene& scene, const uint32_t* ids) {
         load_rows<3>(scene.gaussians.means, 3, ids, mean);
-        const auto along = [&](const float(&row)[4]) { return dot({row[0], row[1], row[2]}, mean) + row[3]; };
+        const auto along = [&](const float (&row)[4]) {
+            return dot({row[0], row[1], row[2]}, mean) + row[3];
+        };
         depth = along(scene.world_to_camera[2]);
         inverse_depth = 1 / depth;
         for (int i = 0; i < 2; ++i) {
@@ -163,7 +165,8 @@ int forward(const Scene& scene, int64_t begin, int64_t end, Splat* splats, TileB
     for (int64_t id = begin; id < end; ++id) all.add_if(true, uint32_t(id));
     all.pad();
     int32_t passed[batch_size];
-    for (int i = 0; i < all.count; i += lane_count) shape_splats(scene, all.ids + i, splats, boxes, passed + i);
+    for (int i = 0; i < all.count; i += lane_count)
+        shape_splats(scene, all.ids + i, splats, boxes, passed + i);
     for (int i = 0; i < all.count; ++i) shaped.add_if(passed[i], all.ids[i]);
     shaped.pad();
 
@@ -231,7 +234,8 @@ void shape_backward(const Projection& p, const uint32_t* ids, const Vector (&m_g
                           w * twist[1] + x * xy + z * yz - 2 * y * (r[0][0] + r[2][2]),
                           w * twist[2] + x * xz + y * yz - 2 * z * (r[0][0] + r[1][1])};
     const Lanes radial = w * quat_grad[0] + x * quat_grad[1] + y * quat_grad[2] + z * quat_grad[3];
-    for (int i = 0; i < 4; ++i) quat_grad[i] = (quat_grad[i] - radial * p.quat[i]) * 2 * p.inverse_quat_length;
+    for (int i = 0; i < 4; ++i)
+        quat_grad[i] = (quat_grad[i] - radial * p.quat[i]) * 2 * p.inverse_quat_length;
     store_wanted<4>(grads.gaussians.quats_wxyz, ids, quat_grad);
 }
 
@@ -242,8 +246,8 @@ void gaussians_backward(const Scene& scene, const uint32_t* ids, const Splat* sp
     load_rows<7>(&splats->a, splat_floats, ids, splat);
     load_rows<14>(&all_sums->q, sums_floats, ids, sums);
     const auto& [a, b, c, log2_opacity, red, green, blue] = splat;
-    const auto& [q, qu, qv, coverage, quu, quv, qvv, depth_grad, red_grad, green_grad, blue_grad, unused, abs_x,
-                 abs_y] = sums;
+    const auto& [q, qu, qv, coverage, quu, quv, qvv, depth_grad, red_grad, green_grad, blue_grad, unused,
+                 abs_x, abs_y] = sums;
     const Projection p(scene, ids);
 
     const Lanes logit_grad = q * p.transparency;

@@ -11,8 +11,9 @@ namespace chroma3d::rasterize {
 
 // gsplat's conventions, as in conventions.py.
 constexpr float near_plane = 0.01f, far_plane = 1e10f;
-constexpr float blur = 0.3f;            // added to the 2D covariance's diagonal
-constexpr float frustum_margin = 0.15f;  // of the image's size; beyond it the projection is not linearized anew
+constexpr float blur = 0.3f;  // added to the 2D covariance's diagonal
+constexpr float frustum_margin =
+    0.15f;  // of the image's size; beyond it the projection is not linearized anew
 constexpr float max_alpha = 0.999f;
 constexpr float log2_min_alpha = -7.99435344f;  // 1 / 255
 constexpr float min_transmittance = 1e-4f;
@@ -107,8 +108,8 @@ struct BlendKernels {
     void (*backward)(const Scene&, const Splat*, const Tile&, const Images<const float>& grads, Sums*);
 };
 
-#define DECLARE_STAGES(path)                      \
-    namespace path {                              \
+#define DECLARE_STAGES(path)                     \
+    namespace path {                             \
     extern const ProjectKernels project_kernels; \
     extern const BlendKernels blend_kernels;     \
     }

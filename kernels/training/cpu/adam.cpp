@@ -7,8 +7,8 @@ namespace {
 
 using namespace lanes;
 
-KERNEL_INLINE void update(const Adam& adam, Lanes wanted, float* parameter, const float* gradient, float* mean,
-                          float* variance) {
+KERNEL_INLINE void update(const Adam& adam, Lanes wanted, float* parameter, const float* gradient,
+                          float* mean, float* variance) {
     const Lanes g = load(gradient), old_mean = load(mean), old_variance = load(variance);
     const Lanes m = multiply_add(adam.mean_rate, g - old_mean, old_mean);
     const Lanes v = multiply_add(adam.variance_rate, g * g - old_variance, old_variance);

@@ -1,4 +1,4 @@
-// Cuts Adam's and the loss's work into tasks.
+// Cuts the kernels' work into tasks.
 #include "drivers.h"
 
 #include <algorithm>
@@ -22,10 +22,29 @@ double photometric_loss(const Loss& loss, CpuPath path, int threads) {
     const int64_t columns = divide_up(loss.width, loss_patch_width);
     std::vector<double> shares(columns * divide_up(loss.height, loss_patch_height));
     run_tasks(shares.size(), threads, [&](int64_t patch) {
-        const int left = int(patch % columns) * loss_patch_width, top = int(patch / columns) * loss_patch_height;
+        const int left = int(patch % columns) * loss_patch_width,
+                  top = int(patch / columns) * loss_patch_height;
         shares[patch] = FOR_CPU_PATH(path, patch_loss)(loss, left, top);
     });
     return std::accumulate(shares.begin(), shares.end(), 0.0);
+}
+
+void mix_forward(const Mixing& mixing, float* mixed, CpuPath path, int threads) {
+    run_tasks(divide_up(mixing.count, mixing_chunk), threads,
+              [&](int64_t chunk) { FOR_CPU_PATH(path, mix_forward)(mixing, chunk * mixing_chunk, mixed); });
+}
+
+void mix_backward(const Mixing& mixing, const MixingGrads& grads, CpuPath path, int threads) {
+    const int64_t chunks = divide_up(mixing.count, mixing_chunk), size = 3 * (4 + mixing.feature_count);
+    std::vector<float> shares(chunks * size);
+    run_tasks(chunks, threads, [&](int64_t chunk) {
+        FOR_CPU_PATH(path, mix_backward)(mixing, chunk * mixing_chunk, grads, &shares[chunk * size]);
+    });
+    for (int64_t i = 0; grads.matrix && i < size; ++i) {
+        double total = 0;
+        for (int64_t chunk = 0; chunk < chunks; ++chunk) total += shares[chunk * size + i];
+        grads.matrix[i] = float(total);
+    }
 }
 
 }  // namespace chroma3d::training

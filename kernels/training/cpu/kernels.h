@@ -1,4 +1,4 @@
-// The interface between the drivers in bindings.h and the hot loops (adam.cpp, loss.cpp).
+// The interface between the drivers (drivers.cpp) and the hot loops (adam.cpp, loss.cpp, mixing.cpp).
 #pragma once
 
 #include <cstdint>
@@ -27,12 +27,28 @@ struct Loss {
 
 constexpr int loss_patch_width = 128, loss_patch_height = 96;  // pixels
 
-#define DECLARE_KERNELS(path)                                              \
-    namespace path {                                                       \
-    /* Updates the chunk of numbers from `begin`. */                       \
-    void adam_update(const Adam&, int64_t begin);                          \
-    /* Returns one patch's share of the loss, and writes its gradient. */ \
-    double patch_loss(const Loss&, int left, int top);                     \
+struct Mixing {
+    const float *colours, *features, *matrix;  // [count, 3], [count, feature_count], [4 + feature_count, 3]
+    int64_t count;
+    int feature_count;
+};
+
+struct MixingGrads {
+    const float* mixed;
+    float *colours, *features, *matrix;  // each may be null
+};
+
+constexpr int mixing_chunk = 256;  // rows
+
+#define DECLARE_KERNELS(path)                                                                 \
+    namespace path {                                                                          \
+    /* Updates the chunk of numbers from `begin`. */                                          \
+    void adam_update(const Adam&, int64_t begin);                                             \
+    /* Returns one patch's share of the loss, and writes its gradient. */                     \
+    double patch_loss(const Loss&, int left, int top);                                        \
+    /* Both take the chunk of rows from `begin`. */                                           \
+    void mix_forward(const Mixing&, int64_t begin, float* mixed);                             \
+    void mix_backward(const Mixing&, int64_t begin, const MixingGrads&, float* matrix_share); \
     }
 DECLARE_KERNELS(portable)
 DECLARE_KERNELS(avx2)

@@ -82,7 +82,8 @@ class Patch {
             float* row = images_[y][i];
             if (!inside || last - first < row_size) std::memset(row, 0, sizeof(Row));
             if (inside)
-                std::memcpy(row + first, (i ? loss_.target : loss_.rendered) + y * image_floats + shift + first,
+                std::memcpy(row + first,
+                            (i ? loss_.target : loss_.rendered) + y * image_floats + shift + first,
                             (last - first) * sizeof(float));
         }
     }
@@ -113,7 +114,8 @@ class Patch {
             for (int i = 1; i <= radius; ++i) {
                 const Lanes x0 = load(rows[radius - i][0] + k), t0 = load(rows[radius - i][1] + k);
                 const Lanes x1 = load(rows[radius + i][0] + k), t1 = load(rows[radius + i][1] + k);
-                const Lanes pairs[4] = {x0 + x1, t0 + t1, multiply_add(x0, x0, t0 * t0) + multiply_add(x1, x1, t1 * t1),
+                const Lanes pairs[4] = {x0 + x1, t0 + t1,
+                                        multiply_add(x0, x0, t0 * t0) + multiply_add(x1, x1, t1 * t1),
                                         multiply_add(x0, t0, x1 * t1)};
                 for (int map = 0; map < 4; ++map) maps[map] = multiply_add(window[i], pairs[map], maps[map]);
             }
@@ -134,7 +136,8 @@ class Patch {
             const Lanes brightness = 2 * product + c1, brightness_norm = squares + c1;
             const Lanes contrast = 2 * (blur_along(blurred_[3] + k) - product) + c2;
             const Lanes contrast_norm = blur_along(blurred_[2] + k) - squares + c2;
-            const Lanes inverse = 1 / (brightness_norm * contrast_norm), ssim = brightness * contrast * inverse;
+            const Lanes inverse = 1 / (brightness_norm * contrast_norm),
+                        ssim = brightness * contrast * inverse;
 
             const Lanes weight = load(weights + k), scale = weight * (-2 * share) * inverse;
             store(raw_slopes_[0] + k,
