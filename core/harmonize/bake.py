@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .highlights import neutralize_highlights
 from .light import lattice
 from .response import LUMA
 
@@ -27,11 +28,11 @@ def bake_grid(mapping: Mapping, colours: np.ndarray) -> np.ndarray:
     spare = _spare_colours()
     palette = np.concatenate([colours, spare], axis=1)
     weights = np.concatenate([np.ones(colours.shape[1]), np.full(spare.shape[1], SPARE_WEIGHT)])
-    mapped = _with_neutral_highlights(palette, mapping(palette, lattice(WIDTH, HEIGHT).T[..., None]))
+    mapped = neutralize_highlights(palette, mapping(palette, lattice(WIDTH, HEIGHT).T[..., None]))
     design = design_matrix(palette)
     fit = np.linalg.solve((design * weights) @ design.T + 1e-6 * np.eye(len(design)), design * weights)
     # Output is clamped anyway, and following a curve far past the clamp would cost accuracy before it.
-    return identity_grid() + as_grid((mapped.clip(-0.05, 1.05) - palette) @ fit.T)
+    return _with_tones_in_order(identity_grid() + as_grid((mapped.clip(-0.05, 1.05) - palette) @ fit.T))
 
 
 def design_matrix(rgb: np.ndarray) -> np.ndarray:
@@ -46,10 +47,16 @@ def as_grid(coefficients: np.ndarray) -> np.ndarray:
     return affine.transpose(2, 4, 3, 0, 1).reshape(12, DEPTH, HEIGHT, WIDTH).astype(np.float32)
 
 
-def _with_neutral_highlights(palette: np.ndarray, mapped: np.ndarray) -> np.ndarray:
-    """A blown-out white has lost its hue. White balance would tint it, so it fades to neutral instead."""
-    blown = ((palette.min(axis=0) - 0.9) / 0.09).clip(0, 1) ** 2
-    return mapped + blown * (mapped.max(axis=-2, keepdims=True) - mapped)
+def _with_tones_in_order(grid: np.ndarray) -> np.ndarray:
+    """Shift the offsets so that a grey ramp never gets darker, as the polish or the fit can make it."""
+    matrices = grid.reshape(3, 4, DEPTH, HEIGHT, WIDTH).copy()
+    levels = np.linspace(0, 1, DEPTH, dtype=np.float32)[:, None, None]
+    for _ in range(6):  # a clamped channel does not follow its offset, so one pass can fall short
+        ramp = (matrices[:, :3].sum(axis=1) * levels + matrices[:, 3]).clip(0, 1)
+        luma = np.tensordot(LUMA, ramp, 1)  # [DEPTH, HEIGHT, WIDTH]
+        above, below = np.maximum.accumulate(luma), np.minimum.accumulate(luma[::-1])[::-1]
+        matrices[:, 3] += (above + below) / 2 - luma
+    return matrices.reshape(grid.shape)
 
 
 def _spare_colours() -> np.ndarray:

@@ -16,7 +16,7 @@ from .response import COUNT, LUMA, Response
 
 PAIRS_PER_BATCH = 8  # enough for numpy to release the GIL, few enough to stay in the cache
 NOISE_FLOOR = 0.002  # of a patch's colour, in 0..1
-CONTRAST_SCALE = 0.04  # a patch with this contrast is twice as uncertain as a plain one
+CONTRAST_SCALE = 0.1  # a patch with this contrast is twice as uncertain as a plain one
 INDEPENDENT_SAMPLES = 60  # errors are correlated: all the samples of a full overlap are worth about this many
 OUTLIER_SCALE = 5.0  # the squared, whitened residual that halves a sample's weight
 

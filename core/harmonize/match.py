@@ -13,6 +13,7 @@ from ..photos.thumbnail import Thumbnail
 from ..workers import Workers
 from .bake import bake_grid, identity_grid
 from .guess import Recolouring, guess_correction, profile_conversion
+from .highlights import lift_highlights
 from .light import modes_at
 from .polish import fit_polish
 from .response import LUMA, Response
@@ -62,7 +63,7 @@ def grids_from_overlaps(
 
     def to_anchor(index: int, rgb: np.ndarray, xy: np.ndarray | None = None) -> np.ndarray:
         shared = Response.of(parameters[index], None if xy is None else modes_at(xy)).to_shared(rgb)
-        return Response.of(parameters[anchors[groups[index]]]).from_shared(shared)
+        return lift_highlights(rgb, Response.of(parameters[anchors[groups[index]]]).from_shared(shared))
 
     def pooled_colours(group: int) -> np.ndarray:
         few = members[group][:: len(members[group]) // 32 + 1]

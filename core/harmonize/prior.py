@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .response import BRIGHTNESS, COUNT, FLARE, GAIN, MIX, SLOPES, TINT
+from .response import BRIGHTNESS, COUNT, DESATURATION, FLARE, GAIN, MIX, SLOPES, TINT
 
-STARTING_SCALE_WORTH = (
-    2  # the starting scale counts as much as this in the collection's; N photos as (N - 1)^2
-)
+STARTING_SCALE_WORTH = 2  # its weight in the collection's scale, where N photos weigh (N - 1)^2
 COLLECTION_WORTH = 4  # a photo's scale counts the collection's as this many measured parameters
+# Cameras differ freely in saturation, but only this much in the rest of the matrix, however wild the
+# collection. A looser matrix explains another sky or another sun by turning red to purple.
+HUE_MIXING_SCALE = 0.05
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Prior:
             frozen = (self._anchors & (kind.negligible > 0)) | (~self._in_colour & kind.chromatic)
             scale = np.where(frozen, _FROZEN, scale)
             precision[:, kind.part, kind.part] = kind.shape / scale[:, None, None] ** 2
+        precision[:, MIX, MIX] += (np.eye(6) - np.outer(DESATURATION, DESATURATION)) / HUE_MIXING_SCALE**2
         below_shoulder = np.isin(_PIECES, _PIECES[:-2])
         mean_slope = below_shoulder / below_shoulder.sum()
         precision[self._anchors, SLOPES, SLOPES] += np.outer(mean_slope, mean_slope) / 0.005**2

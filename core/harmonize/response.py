@@ -47,6 +47,7 @@ BRIGHTNESS = slice(SLOPES.stop, SLOPES.stop + BRIGHTNESS_MODES)  # the log gain'
 TINT = slice(BRIGHTNESS.stop, BRIGHTNESS.stop + 2 * TINT_MODES)
 GLOBAL_COUNT = SLOPES.stop  # these do not depend on position
 COUNT = TINT.stop
+DESATURATION = LUMA[_MIX_COLUMNS] / np.linalg.norm(LUMA[_MIX_COLUMNS])  # the MIX that turns no hue
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from chroma3d.core.matching import graph
 from chroma3d.core.matching.tracks import Tracks
-from chroma3d.core.photos.thumbnail import Thumbnail
+from chroma3d.core.photos.thumbnail import Thumbnail, read_thumbnail
 from chroma3d.kernels.slicing.arrays import apply_grid
 from PIL import ImageCms
 from varied_views import exposed, harmonized, psnr, views_in_a_row
@@ -82,6 +82,23 @@ def test_blown_highlights_get_no_tint_and_tones_keep_their_order():
     result = apply_grid(flat_grid, ramp)[:, 0].astype(int)
     assert np.ptp(result[-1]) <= 6
     assert np.diff(result @ [0.299, 0.587, 0.114]).min() >= -1
+
+
+def test_a_blown_sky_does_not_turn_grey_when_its_photo_is_darkened():
+    truth = views_in_a_row(2, step=20)
+    bright = exposed(truth[1], 0.3)
+    bright[:40, -20:] = 255  # beyond the reference's edge
+    results, _ = harmonized([truth[0], bright])
+    assert results[1][:40, -20:].min() >= 250
+
+
+def test_other_weather_does_not_turn_hues(real_data):
+    paths = sorted((real_data / "wild/capricho/images").iterdir())
+    _, solution = harmonized([read_thumbnail(path, 800) for path in paths], reference=1)
+    red = np.full((1, 1, 3), (0.6, 0.2, 0.2), np.float32)
+    reds = np.hstack([apply_grid(grid, red) for grid in solution.grids])
+    turns = (cv2.cvtColor(reds, cv2.COLOR_RGB2HSV)[..., 0] + 180) % 360 - 180  # degrees
+    assert abs(turns).max() < 20
 
 
 def test_a_black_and_white_photo_takes_no_colour_from_the_others_nor_gives_any():
