@@ -10,6 +10,8 @@ from pathlib import Path
 from .photos.formats import PhotoFormat
 from .photos.photo import Header
 
+MAX_PHOTOS_IN_FLIGHT = 16  # about 1 GB of 9 MP JPEGs, however many cores there are
+
 _CGROUP = Path("/sys/fs/cgroup")
 _GIB = 1 << 30
 
@@ -33,10 +35,10 @@ def available_memory(cgroup: Path = _CGROUP) -> int:
     return memory
 
 
-def working_memory(header: Header, extra_bytes_per_pixel: int = 0) -> int:
+def working_memory(header: Header) -> int:
     """Bytes to decode, change and encode a photo. Formats other than JPEG may hold 16 bits and alpha."""
     bytes_per_pixel = 14 if header.format is PhotoFormat.JPEG else 56 if header.has_alpha else 42
-    return header.width * header.height * (bytes_per_pixel + extra_bytes_per_pixel)
+    return header.width * header.height * bytes_per_pixel
 
 
 class MemoryBudget:

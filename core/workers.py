@@ -4,7 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
@@ -20,6 +20,10 @@ class Workers:
 
     threads: int = 1
     show_progress: bool = False
+
+    def at_most(self, threads: int) -> "Workers":
+        """For steps that need much memory: even a thread that waits keeps what it has allocated."""
+        return replace(self, threads=min(self.threads, threads))
 
     def map(
         self, work: Callable[[Item], Result], items: Sequence[Item], label: str | None = None

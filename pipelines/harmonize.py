@@ -15,9 +15,9 @@ from ..core.errors import InputError
 from ..core.grids.applying import correct_photo
 from ..core.grids.store import MANIFEST, GridPhoto, GridStore, Reference, encode_store, load_store
 from ..core.output.naming import beside
-from ..core.photos.reading import read_header
 from ..core.photos.thumbnail import read_thumbnail
 from . import __version__
+from .job import locate_reference
 from .mirror import open_mirror
 from .settings import WriteSettings
 
@@ -62,7 +62,7 @@ def harmonize_photos(
     settings = settings or HarmonizeSettings()
     collection = find_photos(Path(photos), settings.exclude, settings.masks)
     out = beside(collection.root, "-harmonized") if out is None else Path(out)
-    reference = None if ref is None else _locate(Path(ref), collection, settings.max_pixels)
+    reference = None if ref is None else locate_reference(Path(ref), collection, settings.max_pixels)
     device = slicing_device(settings.device)
 
     command = f"harmonize {reference.name}" if reference else "harmonize"
@@ -92,17 +92,6 @@ def harmonize_photos(
         failures=mirrored.failures,
         notes=(*estimate.notes, *mirrored.notes),
     )
-
-
-def _locate(ref: Path, collection: Collection, max_pixels: int) -> Entry:
-    """The reference as one of the photos, by path or by name, or else as an entry of its own."""
-    if not ref.exists():
-        named = next((entry for entry in collection.photos if entry.name == ref.as_posix()), None)
-        if named is None:
-            raise InputError(f"{ref}: no such file (--ref)")
-        ref = named.path
-    read_header(ref, max_pixels)
-    return collection.find(ref) or Entry(ref.name, ref)
 
 
 def _estimate(collection: Collection, reference: Entry | None, settings: HarmonizeSettings) -> _Estimate:

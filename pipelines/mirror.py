@@ -1,13 +1,11 @@
 """Writing a changed copy of a folder or workspace: what `harmonize`, `apply` and `simulate-isp` share."""
 
-import hashlib
-import json
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.collection.finding import Collection, Failure
+from ..core.collection.finding import Collection, Entry, Failure
 from ..core.collection.pairing import pair_names, same_shape
 from ..core.collection.walking import is_photo_name, list_files
 from ..core.colmap.mirror import mirror_workspace
@@ -19,15 +17,13 @@ from ..core.photos.formats import PhotoFormat
 from ..core.photos.photo import Header, Photo
 from ..core.photos.reading import read_header, read_photo
 from ..core.photos.writing import encode_photo
-from ..core.resources import MemoryBudget, working_memory
+from ..core.resources import MAX_PHOTOS_IN_FLIGHT, MemoryBudget, working_memory
 from ..core.wording import count, first_few
-from . import __version__
+from .job import fingerprint, input_folders
 from .settings import WriteSettings
 
 Transform = Callable[[str, Photo], Photo]  # a photo's name and pixels to its new pixels
 Objection = Callable[[str, Header], str | None]  # a photo's name and header to why it cannot be done
-
-_WITHOUT_EFFECT_ON_RESULTS = {"threads", "device", "progress", "overwrite", "max_pixels", "exclude", "masks"}
 
 
 @dataclass(frozen=True)
@@ -77,15 +73,13 @@ class Mirror:
         self,
         transform: Transform,
         *,
-        bytes_per_pixel: int = 0,
         unchanged: Container[str] = (),
         objection: Objection = lambda name, header: None,
         failures: Sequence[Failure] = (),
     ) -> Mirrored:
         """Stream every photo through `transform`, then carry over the rest of a workspace.
 
-        `bytes_per_pixel` is the memory that `transform` needs besides its input and result. The photos in
-        `unchanged` are copied, or only converted. Those that already failed are left out.
+        The photos in `unchanged` are copied, or only converted. Those that already failed are left out.
         """
         failed = {failure.name: failure for failure in failures}
         tasks = self._plan(objection, failed)
@@ -98,13 +92,13 @@ class Mirror:
 
         def write(task: _Task) -> Failure | None:
             try:
-                with budget.reserve(working_memory(task.header, bytes_per_pixel)):
+                with budget.reserve(working_memory(task.header)):
                     self._write(task, None if task.source.photo in unchanged else transform)
             except InputError as error:
                 return Failure(self._label(task.source), str(error))
             return None
 
-        workers = self._settings.workers()
+        workers = self._settings.workers().at_most(MAX_PHOTOS_IN_FLIGHT)
         for is_photo, label in ((True, "Writing"), (False, "Writing smaller copies")):
             batch = [task for task in tasks if self._is_photo(task.source) == is_photo]
             if batch := [task for task in batch if task.source.photo not in failed]:
@@ -190,13 +184,11 @@ def open_mirror(
         carried = (*workspace.model_files, *workspace.companions, *workspace.project_files)
         files += [workspace.root / name for name in carried]
 
-    above = {source.path.parents[up] for source in sources for up in range(source.name.count("/") + 1)}
-    folders = [collection.root, *sorted(folder for folder in above if folder.is_symlink())]
-    folders += [collection.masks] if collection.masks else []
+    folders = input_folders(collection, [Entry(source.name, source.path) for source in sources])
     own_records = [path for path in inputs if records.exists() and path.parent.samefile(records)]
     for place in (out, records):
         check_apart(place, folders, files + [path for path in inputs if path not in own_records])
-    job = _fingerprint(command, settings, [source.name for source in sources], [*files, *inputs])
+    job = fingerprint(command, settings, [source.name for source in sources], [*files, *inputs])
     with open_output(out, records, job, overwrite=settings.overwrite, keep=own_records) as output:
         yield Mirror(collection, sources, output, settings)
 
@@ -215,14 +207,3 @@ def _scaled_copies(collection: Collection) -> tuple[list[_Source], list[str]]:
                 f"{collection.root / folder}: left out, as images/ has no such photo: {first_few(strays)}"
             )
     return sources, notes
-
-
-def _fingerprint(command: str, settings: WriteSettings, names: Sequence[str], files: Sequence[Path]) -> str:
-    """Changes with whatever changes the results, but not with the folder that the command is run from."""
-    states = []
-    for path in files:
-        with suppress(OSError):
-            status = path.stat()
-            states.append((path.name, status.st_size, status.st_mtime_ns))
-    options = settings.model_dump(mode="json", exclude=_WITHOUT_EFFECT_ON_RESULTS)
-    return hashlib.sha256(json.dumps([command, __version__, options, names, states]).encode()).hexdigest()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..errors import InputError
 from ..photos.reading import read_header
 from ..photos.thumbnail import Thumbnail, read_thumbnail
-from ..resources import MemoryBudget, working_memory
+from ..resources import MAX_PHOTOS_IN_FLIGHT, MemoryBudget, working_memory
 from ..workers import Workers
 from .finding import Entry, Failure
 
@@ -32,7 +32,7 @@ def read_thumbnails(entries: Sequence[Entry], long_side: int, workers: Workers, 
             return Failure(entry.name, str(error))
         return entry, thumbnail, (header.width, header.height)
 
-    results = list(workers.map(read, entries, "Reading"))
+    results = list(workers.at_most(MAX_PHOTOS_IN_FLIGHT).map(read, entries, "Reading"))
     failures = tuple(result for result in results if isinstance(result, Failure))
     if len(failures) == len(entries):
         others = "; no other photo can be read either" if len(failures) > 1 else ""

@@ -14,6 +14,8 @@ from .tracks import TrackIndex, Tracks
 
 BRIDGING_TRIES = (6, 12)  # per group of photos, in each further round
 FIRM_LINKS = 3  # a photo with fewer overlaps is given a few more tries
+MAX_DETECTORS = 12  # SIFT needs about 100 MB on each thread
+MAX_MATCHERS = 24  # and a pair about 40 MB
 
 
 def find_overlaps(
@@ -34,7 +36,7 @@ def find_overlaps(
             return sample_overlap(pair, thumbnails[pair[0]], thumbnails[pair[1]], matches, rng)
 
         def compare_all(pairs: set[Pair]) -> None:
-            overlaps = workers.map(compare, sorted(pairs), "Matching")
+            overlaps = workers.at_most(MAX_MATCHERS).map(compare, sorted(pairs), "Matching")
             found.update({overlap.pair: overlap for overlap in overlaps if overlap})
 
         group = groups()
@@ -52,7 +54,7 @@ def find_overlaps(
         index = TrackIndex(tracks, [(photo.rgb.shape[1], photo.rgb.shape[0]) for photo in thumbnails])
         search(index.shared_points, index.matches)
     if groups().any():
-        features = list(workers.map(detect_features, thumbnails, "Finding keypoints"))
+        features = list(workers.at_most(MAX_DETECTORS).map(detect_features, thumbnails, "Finding keypoints"))
         alike = likeness(features, np.random.default_rng(seed))
         search(alike, lambda pair: match_features(features[pair[0]], features[pair[1]]))
     return list(found.values())

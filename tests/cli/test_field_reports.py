@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 import weakref
 
 import imagecodecs
@@ -10,6 +11,7 @@ import pillow_heif
 import pytest
 import tifffile
 from chroma3d.core.colmap.model import read_model
+from chroma3d.core.resources import MAX_PHOTOS_IN_FLIGHT
 from chroma3d.pipelines import mirror
 from commandline import chroma
 from PIL import Image, ImageCms, ImageOps
@@ -231,3 +233,20 @@ def test_16_full_size_photos_are_streamed(photos, out, tmp_path, monkeypatch, th
     )
     assert len(peak) == len(names_in(out)) == 61
     assert max(peak) <= most
+
+
+def test_16_many_cores_do_not_put_more_photos_in_flight(photos, out, tmp_path, monkeypatch):
+    names = [f"{index}.jpg" for index in range(3 * MAX_PHOTOS_IN_FLIGHT)]
+    for name in names:
+        (photos / name).write_bytes((photos / "a.jpg").read_bytes())
+    readers, read_photo = set(), mirror.read_photo
+
+    def lingering_read(path, max_pixels):
+        readers.add(threading.get_ident())
+        time.sleep(0.2)  # time for the pool to start every thread that it may
+        return read_photo(path, max_pixels)
+
+    monkeypatch.setattr(mirror, "read_photo", lingering_read)
+    grids = write_grids(tmp_path / "grids", ["a.jpg", *names])
+    chroma("apply", grids, photos, "--out", out, "--threads", 64)
+    assert 1 < len(readers) <= MAX_PHOTOS_IN_FLIGHT
