@@ -6,34 +6,24 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from ..collection.walking import RECORDS_SUFFIX
 from ..colmap.workspace import RECORDS_FOLDER
 from ..errors import InputError
+from ..manifests import AnyText, read_versioned
 
 MANIFEST, TENSORS = "manifest.json", "grids.safetensors"
-_FORMAT, _VERSION = "chroma3d-grids", 1
-
-
-def _any_text(value: object) -> str:
-    """File names need not be valid Unicode, which pydantic's own `str` demands."""
-    if not isinstance(value, str):
-        raise ValueError("should be text")
-    return value
-
-
-_FileName = Annotated[str, PlainValidator(_any_text)]
 
 
 class GridPhoto(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    name: _FileName
+    name: AnyText
     width: PositiveInt
     height: PositiveInt
     guessed: bool
@@ -42,13 +32,13 @@ class GridPhoto(BaseModel):
 class Reference(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    name: _FileName  # one of the photos, or the bare name of an outside file
+    name: AnyText  # one of the photos, or the bare name of an outside file
     outside: bool
     chosen: bool  # by chroma, as the user named none
 
 
 class _Manifest(BaseModel):
-    format: str = _FORMAT
+    format: str = "chroma3d-grids"
     version: Literal[1] = 1
     vertices: Literal["image-corners"]
     guide: Literal["bt601-luma"]
@@ -96,34 +86,20 @@ def find_store(path: Path) -> Path:
 
 
 def load_store(folder: Path) -> GridStore:
+    manifest = read_versioned(folder / MANIFEST, _Manifest, "a manifest of chroma's grids")
     try:
-        manifest, icc_profile = _read_manifest(folder / MANIFEST)
-        grids = _read_grids(folder / TENSORS, manifest)
-    except OSError as error:
-        raise InputError(f"{error.filename}: {error.strerror}") from error
+        icc_profile = base64.b64decode(manifest.icc_profile or "", validate=True) or None
+    except ValueError as error:
+        raise InputError(f"{folder / MANIFEST}: damaged (icc_profile: {error})") from error
+    grids = _read_grids(folder / TENSORS, manifest)
     return GridStore(grids, tuple(manifest.photos), manifest.reference, icc_profile, manifest.settings)
 
 
-def _read_manifest(path: Path) -> tuple[_Manifest, bytes | None]:
-    try:
-        fields = json.loads(path.read_bytes())
-        if not isinstance(fields, dict) or fields.get("format") != _FORMAT:
-            raise InputError(f"{path}: not a manifest of chroma's grids")
-        if isinstance(version := fields.get("version"), int) and version > _VERSION:
-            raise InputError(
-                f"{path}: has version {version}, but this chroma3d reads up to {_VERSION}; upgrade it"
-            )
-        manifest = _Manifest.model_validate(fields)
-        return manifest, base64.b64decode(manifest.icc_profile or "", validate=True) or None
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{path}: damaged ({'.'.join(map(str, first['loc']))}: {first['msg']})") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: damaged ({error})") from error
-
-
 def _read_grids(path: Path, manifest: _Manifest) -> np.ndarray:
-    content = path.read_bytes()
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
     if hashlib.sha256(content).hexdigest() != manifest.grids_sha256:
         raise InputError(f"{path}: damaged, or from another run than {MANIFEST}")
     try:
