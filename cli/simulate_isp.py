@@ -25,7 +25,7 @@ from .options import (
 
 def simulate_isp(
     photos: Photos,
-    out: Annotated[Path, Option("--out", metavar="DIR", help="Where the changed copy goes.")],
+    out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="Where the changed copy goes.")],
     preset: Annotated[
         Literal["camera", "paper"],
         Option(

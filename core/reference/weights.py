@@ -47,7 +47,8 @@ def _download(news: "queue.SimpleQueue[Path | Exception | None]", show_progress:
 
     class Bar(tqdm):
         def __init__(self, **options: Any) -> None:
-            ours = {"desc": "Downloading DINOv2", "leave": False, "disable": not show_progress}
+            disable = None if show_progress else True  # None: only on a terminal
+            ours = {"desc": "Downloading DINOv2", "leave": False, "disable": disable}
             super().__init__(**options | ours)
 
         def update(self, n: float = 1) -> None:
