@@ -37,7 +37,7 @@ def read_tracks(
     if misfits:
         listed = first_few([names[index] for index in misfits])
         notes.append(f"{where}: ignored for photos of another shape than their camera ({listed})")
-    return _tracks({index: image for index, image in images.items() if index not in misfits}), notes
+    return image_tracks({index: image for index, image in images.items() if index not in misfits}), notes
 
 
 def _known_images(model: pycolmap.Reconstruction, index_of: Mapping[str, int]) -> dict[int, pycolmap.Image]:
@@ -54,7 +54,8 @@ def _camera_size(image: pycolmap.Image) -> tuple[int, int]:
     return image.camera.width, image.camera.height
 
 
-def _tracks(images: Mapping[int, pycolmap.Image]) -> Tracks | None:
+def image_tracks(images: Mapping[int, pycolmap.Image]) -> Tracks | None:
+    """The points that these images see, by photo index; None if they see none."""
     photos, points, positions = [], [], []
     for index, image in images.items():
         seen = image.get_observation_points2D()

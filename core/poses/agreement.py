@@ -27,16 +27,15 @@ class Agreement:
     def share(self) -> float:
         return float(self.explained.sum() / max(self.matches.sum(), 1))
 
-    @property
-    def doubtful(self) -> list[int]:
-        """The shots whose pose contradicts most of their matches or of their strongest link, worst first."""
+    def explaining_less_than(self, limit: float) -> list[int]:
+        """Shots without proof, by the share explained of their matches or of their strongest link."""
         matches, explained = self.matches.sum(axis=1), self.explained.sum(axis=1)
         shots = np.flatnonzero((matches > 0) & (explained < PROOF))
         strongest = shots, self.matches[shots].argmax(axis=1)
         share = np.minimum(
             explained[shots] / matches[shots], self.explained[strongest] / self.matches[strongest]
         )
-        return [int(shots[row]) for row in np.argsort(share, kind="stable") if share[row] < 0.5]
+        return [int(shots[row]) for row in np.argsort(share, kind="stable") if share[row] < limit]
 
 
 def measure_agreement(

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from ..output.atomic import write_atomically
 from ..workers import Workers
 from .model import Poses
 
-VERSION = 1  # of the file and of the method: raising it has all poses recovered anew
+VERSION = 2  # of the file and of the method: raising it has all poses recovered anew
 _PARTS = ("cameras.bin", "rigs.bin", "frames.bin", "images.bin", "points3D.bin")
 
 
@@ -35,7 +35,7 @@ def write_poses(file: Path, poses: Poses, entries: Sequence[Entry]) -> None:
         parts = {part: np.fromfile(Path(scratch, part), np.uint8) for part in _PARTS}
     paths = {entry.name: entry.path for entry in entries}
     reasons = {out.name: out.message.removeprefix(f"{paths[out.name]}: ") for out in poses.left_out}
-    about = {"version": str(VERSION), "left_out": json.dumps(reasons), "notes": json.dumps(poses.notes)}
+    about = {"left_out": json.dumps(reasons), "checksum": _checksum(parts)}
     write_atomically(file, safetensors.numpy.save(parts, about))
 
 
@@ -45,14 +45,21 @@ def read_poses(file: Path, entries: Sequence[Entry]) -> Poses | None:
     try:
         with safetensors.safe_open(file, "np") as stored, tempfile.TemporaryDirectory() as scratch:
             about = stored.metadata() or {}
-            for part in _PARTS:
-                stored.get_tensor(part).tofile(Path(scratch, part))
+            parts = {part: stored.get_tensor(part) for part in _PARTS}
+            if about["checksum"] != _checksum(parts):
+                return None
+            for part, content in parts.items():
+                content.tofile(Path(scratch, part))
             model: pycolmap.Reconstruction = read_model(Path(scratch))
         reasons = json.loads(about["left_out"]).items()
         left_out = tuple(Failure(name, f"{paths[name]}: {reason}") for name, reason in reasons)
-        return Poses(model, left_out, tuple(json.loads(about["notes"])))
+        return Poses(model, left_out)
     except (OSError, safetensors.SafetensorError, InputError, KeyError, ValueError):
         return None
+
+
+def _checksum(parts: Mapping[str, np.ndarray]) -> str:
+    return hashlib.sha256(b"".join(parts[part].tobytes() for part in _PARTS)).hexdigest()
 
 
 def _digest(path: Path | None) -> str | None:

@@ -15,7 +15,7 @@ from ..photos.formats import DEFAULT_MAX_PIXELS
 from ..photos.photo import Header
 from ..photos.reading import read_header
 from ..photos.thumbnail import read_thumbnail
-from ..resources import MemoryBudget, working_memory
+from ..resources import MAX_PHOTOS_IN_FLIGHT, MemoryBudget, working_memory
 from ..scene.views import Capture, View
 from ..workers import Workers
 from .model import camera_of, centres, points_of, posed_images, sightings
@@ -60,7 +60,7 @@ def load_capture(
         camera = Camera(_world_to_camera(image, shift), *pinhole.intrinsics, width, height)
         return View(entry.name, camera, _eight_bit(rgb), valid)
 
-    views = tuple(workers.map(load, list(images), "Loading views"))
+    views = tuple(workers.at_most(MAX_PHOTOS_IN_FLIGHT).map(load, list(images), "Loading views"))
     seen = tuple(np.flatnonzero(np.isin(ids, sightings(image)[0])) for image in images.values())
     return Capture(views, (xyz - shift).astype(np.float32), seen), shift
 
@@ -83,8 +83,8 @@ def _checked_header(entry: Entry, image: pycolmap.Image, max_pixels: int) -> Hea
     if not same_shape(size, (lens.width, lens.height)):
         cause = "turned" if same_shape(size, (lens.height, lens.width)) else "cropped or replaced"
         raise InputError(
-            f"{entry.path}: is stored as {size[0]} x {size[1]}, but its camera is {lens.width} x {lens.height}; "
-            f"was it {cause} after the model was made?"
+            f"{entry.path}: is stored as {size[0]} x {size[1]}, "
+            f"but its camera is {lens.width} x {lens.height}; was it {cause} after the model was made?"
         )
     return header
 

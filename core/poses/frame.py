@@ -13,7 +13,7 @@ USUAL_ROLL = 0.1  # radians; a photo rolled much further says nothing of the hor
 def upright_frame(
     camera_to_world: np.ndarray, ups: np.ndarray, centres: np.ndarray, points: np.ndarray
 ) -> pycolmap.Sim3d:
-    """New from old, for [V, 3, 3] rotations, each picture's top [V, 3] in its camera, and [V, 3], [P, 3] positions."""
+    """New from old. Rotations are [V, 3, 3]; `ups` [V, 3] has each picture's top in its camera's frame."""
     forwards = camera_to_world[:, :, 2]
     down = -_up(np.einsum("vij,vj->vi", camera_to_world, ups), forwards)
     # The later terms decide only where the cameras face all ways, or straight down.

@@ -8,14 +8,19 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+import numpy as np
 import pycolmap
 from PIL import Image
+from PIL.TiffImagePlugin import IFDRational
 
 from ..photos.exif import LONG, RATIONAL, SHORT, Field, Tree, parse
+
+MATCHES_TO_TELL_A_LENS = 300
 
 _MAKE, _MODEL, _EXIF, _FOCAL, _ZOOM, _FOCAL_35MM = 271, 272, 34665, 37386, 41988, 41989
 _PIXELS_WIDE, _PIXELS_HIGH, _PLANE_RESOLUTION, _PLANE_UNIT = 40962, 40963, 41486, 41488
 _MM_PER_UNIT = {0: 25.4, 2: 25.4, 3: 10.0, 4: 1.0, 5: 0.001}
+_FORMATS = {SHORT: "H", LONG: "I", RATIONAL: "II", 11: "f", 12: "d"}  # Pillow writes a ratio as a double
 _DIAGONAL_35MM = math.hypot(36, 24)
 _PLAUSIBLE_FOCAL = (0.2, 50.0)  # in long sides
 
@@ -66,12 +71,26 @@ def share_cameras(
     return shared
 
 
+def part_cameras(cameras: Sequence[int], lenses: Sequence[Lens], matches: np.ndarray) -> list[int]:
+    """The rival to sharing by size: the camera may have zoomed, or a web site resized every photo.
+
+    A photo with too few of the [N, N] `matches` to tell its lens shares that of the one it matches best.
+    """
+    parted = list(cameras)
+    enough = matches.sum(axis=1) >= MATCHES_TO_TELL_A_LENS
+    for index, lens in enumerate(lenses):
+        if not lens.identity:
+            partners = matches[index] * enough * np.equal(cameras, cameras[index])
+            parted[index] = index if enough[index] or not partners.any() else int(partners.argmax())
+    return parted
+
+
 def _focal_by_model(make: str, model: str, millimetres: float) -> float | None:
     """From COLMAP's table of sensors, which it consults only for a file: so it gets a tiny one."""
     if not (make and model):
         return None
     exif = Image.Exif()
-    exif.update({_MAKE: make, _MODEL: model, _EXIF: {_FOCAL: millimetres}})
+    exif.update({_MAKE: make, _MODEL: model, _EXIF: {_FOCAL: IFDRational(millimetres)}})
     with tempfile.TemporaryDirectory() as scratch:
         Image.new("L", (16, 12)).save(Path(scratch, "lens.jpg"), exif=exif)
         camera = pycolmap.infer_camera_from_image(Path(scratch, "lens.jpg"))
@@ -91,9 +110,7 @@ def _number(tree: Tree, tag: int) -> float:
     """A field of the EXIF directory; 0, as cameras write for "unknown", if it is absent."""
     directory = tree.root.get(_EXIF)
     field = directory.get(tag) if isinstance(directory, dict) else None
-    if not isinstance(field, Field) or field.type not in (SHORT, LONG, RATIONAL):
+    if not isinstance(field, Field) or field.type not in _FORMATS:
         return 0
-    if field.type == RATIONAL:
-        above, below = struct.unpack_from(f"{tree.byte_order}II", field.value)
-        return above / below if below else 0
-    return struct.unpack_from(tree.byte_order + ("H" if field.type == SHORT else "I"), field.value)[0]
+    above, below, *_ = *struct.unpack_from(tree.byte_order + _FORMATS[field.type], field.value), 1
+    return above / below if below and math.isfinite(above) else 0

@@ -1,13 +1,14 @@
 """Matching two shots: a link is an [M, 2] array of rows of their places that show the same points."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pycolmap
 from scipy.spatial import KDTree
 
-from .guidance import epipolar_error, expected_positions
+from ..matching.matches import Pair
+from .guidance import epipolar_error, expected_positions, local_maps
 from .shots import PLAIN, Keypoints, Rendition, Shot
 
 MIN_SEEDS, MIN_LINK, AMPLE_LINK = 15, 20, 200  # matches: to look for more, to be believed, to stop looking
@@ -17,7 +18,8 @@ MAX_GUIDED_RATIO = 1.001  # there the second nearest descriptor will do too; any
 GLANCE_KEYPOINTS = 600
 MAX_DISTANCE_RATIO = 0.9  # loose, because the test of neighbours is what removes chance matches
 MAX_EPIPOLAR_ERROR = 2.0  # pixels
-NEIGHBOURS, KEPT_NEIGHBOURS = 10, 3
+MAX_ROUGHNESS = 0.015  # long sides
+NEIGHBOURS, KEPT_NEIGHBOURS = 10, 3  # matches around a match, and how many are so in the other photo too
 _BLOCK = 256  # rows of the similarity matrix at a time, which then stay in the cache
 
 NO_LINK = np.empty((0, 2), np.int64)
@@ -63,7 +65,21 @@ def link_shots(
         if len(link) >= AMPLE_LINK:
             return link if len(link) > len(known) else known
     link, _ = _rigid(first, second, link, seed)
-    return link if len(link) >= max(MIN_LINK, len(known)) else known
+    return link if len(link) >= max(MIN_LINK, len(known)) and _smooth(first, second, link) else known
+
+
+def match_counts(photos: int, links: Mapping[Pair, np.ndarray]) -> np.ndarray:
+    """[N, N] int."""
+    matches = np.zeros((photos, photos), int)
+    for pair, link in links.items():
+        matches[pair] = len(link)
+    return matches + matches.T
+
+
+def _smooth(first: Shot, second: Shot, link: np.ndarray) -> bool:
+    """In a small picture, chance matches can pass every test that is in pixels."""
+    _, roughness = local_maps(*_ends(first, second, link))
+    return bool(np.median(roughness) < MAX_ROUGHNESS * max(second.size) * second.scale)
 
 
 def _ends(first: Shot, second: Shot, link: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

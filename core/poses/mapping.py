@@ -15,16 +15,19 @@ from ..workers import Workers
 from .agreement import Agreement, measure_agreement
 from .links import MIN_LINK
 from .model import camera_of
+from .parallax import from_one_spot
 from .shots import Shot
 
+MIN_SIGHTINGS = 20  # of points, for a pose to be believed
 # What a first pair must have, in matches and degrees of parallax, from choosy to desperate.
 FIRST_PAIR_LIMITS = ((100, 12.0), (100, 6.0), (50, 6.0), (50, 3.0), (25, 2.0))
-MIN_SIGHTINGS = 20  # of points, for a pose to be believed
-GROWTH_BETWEEN_ADJUSTMENTS = 1.3
-SIGHTINGS_TO_OVERRULE_EXIF = 300
-STARTS = 4
+GROWTH_BETWEEN_ADJUSTMENTS = 1.3  # in photos; more often costs time and gains little
+SIGHTINGS_TO_CALIBRATE = 300
+USUAL_DISTORTION = 0.05  # at most, of a corner's distance from the centre
+STARTS = 4  # models from different first pairs, at most
 FEW_PHOTOS = 10  # so few map in a moment: they are adjusted with more care, and every one is tried for
 MOST_PHOTOS, MOST_MATCHES = 0.8, 0.9  # a model that places and explains so many needs no rival
+LEAST_MATCHES = 0.5  # a pose that explains a smaller share of its own is wrong
 FOCAL_RANGE = (0.15, 30.0)  # long sides; outside it, an adjustment has run away
 
 
@@ -38,7 +41,7 @@ def quiet_colmap() -> Iterator[None]:
 
 
 class Mapper:
-    """`cameras` gives each shot the index of the first shot taken with its camera."""
+    """`cameras` gives each shot the index of the shot that stands for its camera."""
 
     def __init__(
         self,
@@ -97,7 +100,7 @@ class Mapper:
         grown.load(self._graph)
         for image_id in model.reg_image_ids():
             old, new = model.image(image_id), grown.image(image_id)
-            grown.camera(new.camera_id).params = model.camera(old.camera_id).params
+            grown.camera(new.camera_id).params = model.camera(old.camera_id).params.tolist()
             grown.frame(new.frame_id).rig_from_world = old.cam_from_world()
             grown.register_frame(new.frame_id)
         for point in model.points3D.values():
@@ -112,6 +115,9 @@ class Mapper:
     def _start(
         self, mapper: pycolmap.IncrementalMapper, pair: tuple[int, int], pose: pycolmap.Rigid3d
     ) -> bool:
+        first, second = sorted(image_id - 1 for image_id in pair)
+        if from_one_spot(self._shots[first], self._shots[second], self._links[first, second]):
+            return False
         mapper.register_initial_image_pair(self._options.get_mapper(), *pair, pose)
         for image_id in pair:
             mapper.triangulate_image(self._options.get_triangulation(), image_id)
@@ -152,9 +158,11 @@ class Mapper:
         )
         adjustment.refine_extra_params = adjustment.refine_focal_length = model.num_reg_images() > 2
         rounds = (5 if small else 2) if thorough else 1
-        mapper.iterative_global_refinement(
-            rounds, 0.002, limits, adjustment, self._options.get_triangulation()
-        )
+        triangulation = self._options.get_triangulation()
+        mapper.iterative_global_refinement(rounds, 0.002, limits, adjustment, triangulation)
+        if _restrain_distortion(model) and thorough:
+            adjustment.refine_extra_params = False
+            mapper.iterative_global_refinement(1, 0.002, limits, adjustment, triangulation)
         while model.num_reg_images() >= 2 and (wrong := self._misplaced(model, thorough)):
             mapper.observation_manager.deregister_frame(wrong[0] + 1)
 
@@ -166,19 +174,34 @@ class Mapper:
             bogus = lens.has_bogus_params(*FOCAL_RANGE, self._options.max_extra_param)
             if bogus or (settled and image.num_points3D < MIN_SIGHTINGS):
                 wrong.append(image.image_id - 1)
-        return wrong or (self.agreement(model).doubtful if settled else [])
+        return wrong or (self.agreement(model).explaining_less_than(LEAST_MATCHES) if settled else [])
 
     def _limits(self, model: pycolmap.Reconstruction) -> pycolmap.IncrementalMapperOptions:
         """A focal length from EXIF is held until enough sightings can say better."""
-        sightings = {key: 0 for key, camera in model.cameras.items() if camera.has_prior_focal_length}
-        for image in map(model.image, model.reg_image_ids()):
-            if image.camera_id in sightings:
-                sightings[image.camera_id] += image.num_points3D
         limits = self._options.get_mapper()
         limits.constant_cameras = {
-            key for key, seen in sightings.items() if seen < SIGHTINGS_TO_OVERRULE_EXIF
+            lens.camera_id for lens in _little_seen(model) if lens.has_prior_focal_length
         }
         return limits
+
+
+def _little_seen(model: pycolmap.Reconstruction) -> list[pycolmap.Camera]:
+    """The cameras with too few sightings to tell much about their lens."""
+    sightings = dict.fromkeys(model.cameras, 0)
+    for image in map(model.image, model.reg_image_ids()):
+        sightings[image.camera_id] += image.num_points3D
+    return [model.camera(key) for key, seen in sightings.items() if seen < SIGHTINGS_TO_CALIBRATE]
+
+
+def _restrain_distortion(model: pycolmap.Reconstruction) -> bool:
+    """A few points in the middle of a photo can ask for any distortion. Says whether any did."""
+    restrained = False
+    for lens in _little_seen(model):
+        focal, x, y, distortion = lens.params
+        most = USUAL_DISTORTION * focal**2 / (x**2 + y**2)
+        if abs(distortion) > most:
+            lens.params, restrained = [focal, x, y, np.copysign(most, distortion)], True
+    return restrained
 
 
 def _options(seed: int) -> pycolmap.IncrementalPipelineOptions:

@@ -8,6 +8,7 @@ import pycolmap
 
 from ..collection.finding import Failure
 from ..collection.walking import portable_name
+from ..colmap.tracks import image_tracks
 from ..matching.tracks import Tracks
 
 
@@ -52,6 +53,4 @@ def sightings(image: pycolmap.Image) -> tuple[np.ndarray, np.ndarray]:
 
 def model_tracks(model: pycolmap.Reconstruction, names: Sequence[str]) -> Tracks | None:
     """The model's correspondences among the photos called `names`, so that nothing is matched twice."""
-    from ..colmap.tracks import _tracks
-
-    return _tracks(posed_images(model, names))
+    return image_tracks(posed_images(model, names))

@@ -20,7 +20,7 @@ from .mapping import MIN_SIGHTINGS, quiet_colmap
 from .model import camera_of, posed_images
 from .resection import MAX_ERROR, resect
 from .search import EFFORTS, Search
-from .shots import Shot, ShotReader
+from .shots import DETECTORS, Shot, ShotReader
 
 PARTNERS = 6  # views that the photo is matched with
 MIN_PARALLAX = np.radians(1.0)
@@ -51,7 +51,8 @@ def register_photo(
     posed = posed_images(model, [entry.name for entry in entries])
     chosen = _most_alike(reference, {index: entries[index] for index in posed}, reader, workers)
     photos = [reference, *(entries[index] for index in chosen)]
-    search = Search(list(workers.map(reader.read, photos, "Placing the reference")), reader, workers, seed)
+    shots = list(workers.at_most(DETECTORS).map(reader.read, photos, "Placing the reference"))
+    search = Search(shots, reader, workers, seed)
     images = dict(enumerate((posed[index] for index in chosen), start=1))
     with quiet_colmap():
         for effort in EFFORTS:

@@ -8,6 +8,7 @@ from ..collection.finding import Entry, Failure
 from ..matching.matches import Pair
 from ..matching.pairs import connected_groups
 from ..wording import count, first_few
+from .links import match_counts
 from .shots import PLAIN, Shot
 
 FEW_KEYPOINTS = 50
@@ -18,7 +19,7 @@ _ADVICE = "take more photos, a few steps apart, so that each shares most of its 
 def explain_left_out(
     shots: Sequence[Shot], links: Mapping[Pair, np.ndarray], placed: Set[int]
 ) -> list[Failure]:
-    matches = _match_counts(len(shots), links)
+    matches = match_counts(len(shots), links)
     groups = connected_groups(len(shots), [pair for pair, link in links.items() if len(link)])
 
     def reason(index: int) -> str:
@@ -29,7 +30,7 @@ def explain_left_out(
         if not matches[index, sorted(placed)].any():
             group = [
                 shots[other].entry.name
-                for other in np.flatnonzero(matches[index])
+                for other in np.flatnonzero(matches[index]).tolist()
                 if groups[other] == groups[index]
             ]
             return (
@@ -60,9 +61,10 @@ def explain_too_few(
             return (
                 f"{unread[0].message}; that leaves {count(len(shots), 'photo')}, and a scene needs at least 2"
             )
-        return f"{entries[0].path}: one photo gives no depth; a scene needs at least 2 from different places, and better 10"
+        advice = "a scene needs at least 2 from different places, and better 10"
+        return f"{entries[0].path}: one photo gives no depth; {advice}"
     folder = entries[0].path.parents[entries[0].name.count("/")]
-    strongest = _match_counts(len(shots), links).max()
+    strongest = match_counts(len(shots), links).max()
     if plain := [shot.entry.name for shot in shots if _featureless(shot)]:
         cause = f"too little detail to match in {first_few(plain)}; use sharp photos of textured things"
     elif strongest == 0:
@@ -73,16 +75,9 @@ def explain_too_few(
         )
     else:
         cause = f"they overlap too little; {_ADVICE}"
-    return f"{folder}: found a pose for {len(placed)} of {count(len(entries), 'photo')}, too few for a scene: {cause}"
+    found = f"found a pose for {len(placed)} of {count(len(entries), 'photo')}"
+    return f"{folder}: {found}, too few for a scene: {cause}"
 
 
 def _featureless(shot: Shot) -> bool:
     return len(shot.keypoints[PLAIN].place) < FEW_KEYPOINTS
-
-
-def _match_counts(photos: int, links: Mapping[Pair, np.ndarray]) -> np.ndarray:
-    """[N, N] int."""
-    matches = np.zeros((photos, photos), int)
-    for pair, link in links.items():
-        matches[pair] = len(link)
-    return matches + matches.T

@@ -1,25 +1,28 @@
 """Poses from bare photos."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pycolmap
 
 from ..collection.finding import Entry, Failure
-from ..errors import InputError
+from ..errors import Chroma3dError, InputError
 from ..photos.formats import DEFAULT_MAX_PIXELS
 from ..workers import Workers
 from .cache import cache_file, read_poses, write_poses
 from .export import export_model
-from .lenses import share_cameras
+from .lenses import part_cameras, share_cameras
+from .links import match_counts
 from .mapping import Mapper, quiet_colmap
+from .mirroring import correct_mirrored
 from .model import Poses
 from .reasons import explain_left_out, explain_too_few
 from .search import EFFORTS, Search
-from .shots import Shot, ShotReader
+from .shots import DETECTORS, Shot, ShotReader
 
 FIRM_SIGHTINGS = 100  # of points; a photo with fewer is matched harder, as one without a pose is
-CLEAR_GAIN = 1.05  # in merit; more cameras always explain a few more matches
+CLEAR_GAIN, CLEARLY_FINER = 1.05, 0.85  # factors on the merit and on the reprojection error
 
 
 def recover_poses(
@@ -39,7 +42,10 @@ def recover_poses(
         if cached := read_poses(file, entries):
             return cached
         poses = _recover(entries, ShotReader(max_pixels), workers, seed % 2**31)
-    write_poses(file, poses, entries)
+    try:
+        write_poses(file, poses, entries)
+    except Chroma3dError as error:
+        return replace(poses, notes=(f"{error}; the poses are not cached",))
     return read_poses(file, entries) or poses  # to the last bit what a later run will get
 
 
@@ -50,7 +56,7 @@ def _recover(entries: Sequence[Entry], reader: ShotReader, workers: Workers, see
         except InputError as error:
             return Failure(entry.name, str(error))
 
-    results = list(workers.map(read, entries, "Finding keypoints"))
+    results = list(workers.at_most(DETECTORS).map(read, entries, "Finding keypoints"))
     unread = [result for result in results if isinstance(result, Failure)]
     search = Search([result for result in results if isinstance(result, Shot)], reader, workers, seed)
     model = _solve(search, workers, seed) if len(search.shots) >= 2 else None
@@ -74,13 +80,13 @@ def _solve(search: Search, workers: Workers, seed: int) -> pycolmap.Reconstructi
             mapper = Mapper(search.shots, cameras, search.links, workers, seed)
             model = _improve(mapper, model)
 
-    # One size does not prove one camera: it may have zoomed, or a web site resized them all.
-    apart = [camera if shots[index].lens.identity else index for index, camera in enumerate(cameras)]
-    if apart != cameras and not (model and mapper.convincing(model)):
-        rival = _improve(Mapper(search.shots, apart, search.links, workers, seed), model)
-        if rival and (not model or mapper.merit(rival) > CLEAR_GAIN * mapper.merit(model)):
-            return rival
-    return model
+    apart = part_cameras(cameras, [shot.lens for shot in shots], match_counts(len(shots), search.links))
+    if apart != cameras:
+        other = Mapper(search.shots, apart, search.links, workers, seed)
+        rival = _improve(other, model)
+        if rival and (not model or _clearly_better(mapper, rival, model)):
+            mapper, model = other, rival
+    return model and correct_mirrored(mapper, model)
 
 
 def _improve(mapper: Mapper, model: pycolmap.Reconstruction | None) -> pycolmap.Reconstruction | None:
@@ -90,6 +96,17 @@ def _improve(mapper: Mapper, model: pycolmap.Reconstruction | None) -> pycolmap.
         return extended
     found = [one for one in (extended, mapper.build()) if one and one.num_reg_images() >= 2]
     return max(found, key=mapper.merit, default=None)
+
+
+def _clearly_better(mapper: Mapper, rival: pycolmap.Reconstruction, model: pycolmap.Reconstruction) -> bool:
+    """More cameras always fit a little better. A wrong lens costs either matches or precision."""
+    gain = mapper.merit(rival) / max(mapper.merit(model), 1e-9)
+    return gain > CLEAR_GAIN or (gain > 1 / CLEAR_GAIN and _error(rival) < CLEARLY_FINER * _error(model))
+
+
+def _error(model: pycolmap.Reconstruction) -> float:
+    model.update_point_3d_errors()
+    return model.compute_mean_reprojection_error()
 
 
 def _placed(model: pycolmap.Reconstruction | None, sightings: int = 0) -> set[int]:

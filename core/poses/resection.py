@@ -8,7 +8,7 @@ from scipy.optimize import least_squares
 
 MAX_ERROR = 3.0  # pixels
 FIRST_MAX_ERROR = 8.0  # pixels, while the lens is still a guess
-# How far a first guess of the lens is usually off. These hold it where the points say little, as a flat wall does.
+# How far a first guess of the lens is usually off. That holds it where the points say little.
 EXIF_FOCAL_SPREAD, GUESSED_FOCAL_SPREAD = 0.02, 0.3  # of the logarithm
 CENTRE_SPREAD = 0.01  # long sides; the points overrule it for a cropped photo
 DISTORTION_SPREAD = 0.03

@@ -11,7 +11,7 @@ from ..matching.matches import Pair
 from ..matching.pairs import likeness
 from ..workers import Workers
 from .links import NO_LINK, glance, link_shots
-from .shots import PLAIN, Rendition, Shot, ShotReader
+from .shots import DETECTORS, PLAIN, Rendition, Shot, ShotReader
 
 GLANCES = 30  # per photo: at those that retrieval finds most alike
 STEPS_IN_ORDER = (1, 2)
@@ -118,7 +118,7 @@ class Search:
         needed = list(dict.fromkeys(rendition for both in renditions for rendition in both))
         involved = sorted({index for pair in pairs for index in pair})
         if lacking := [index for index in involved if not set(needed) <= self.shots[index].keypoints.keys()]:
-            extended = self._workers.map(
+            extended = self._workers.at_most(DETECTORS).map(
                 lambda index: self._reader.extend(self.shots[index], needed),
                 lacking,
                 "Finding more keypoints",

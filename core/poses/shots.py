@@ -17,6 +17,7 @@ from .lenses import Lens, read_lens
 
 WORKING_SIDE = 1280  # pixels; every limit in pixels is meant at this size or below
 KEYPOINTS = 4096
+DETECTORS = 6  # at a time: each holds a pyramid of some 300 MB
 SKIM_SIDE, SKIM_KEYPOINTS = 480, 600
 SAME_PLACE = 1.0  # pixels
 USUAL_FOCAL = 1.1  # in long sides
@@ -28,9 +29,7 @@ _UP = {1: 0, 2: 0, 3: 180, 4: 180, 5: 270, 6: 270, 7: 90, 8: 90}  # degrees cloc
 class Rendition:
     """One way to look at a photo. Squeezing it mimics a view from the side, which SIFT alone cannot match."""
 
-    upright: bool = (
-        False  # descriptors are not turned to the local gradient: more distinct, if photos are level
-    )
+    upright: bool = False  # descriptors do not turn with the gradient: more distinct, if photos are level
     squeeze: float = 1.0
     direction: float = 0.0  # of the squeeze, in degrees from the horizon
 
@@ -52,9 +51,7 @@ class Shot:
     size: tuple[int, int]  # the stored width and height
     orientation: int
     lens: Lens
-    places: np.ndarray = field(
-        default_factory=lambda: np.empty((0, 2), np.float32)
-    )  # [P, 2]; only ever grows
+    places: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.float32))  # [P, 2]; only grows
     keypoints: dict[Rendition, Keypoints] = field(default_factory=dict)
 
     @property
@@ -142,11 +139,11 @@ def _squeeze(picture: Thumbnail, factor: float, direction: float) -> tuple[Thumb
         cv2.filter2D(picture.rgb, -1, kernel / kernel.sum()), forward, size, borderMode=cv2.BORDER_REPLICATE
     )
     valid = np.ones((height, width), np.uint8) if picture.valid is None else picture.valid.astype(np.uint8)
-    valid = cv2.erode(
+    inside = cv2.erode(
         cv2.warpAffine(valid, forward, size, flags=cv2.INTER_NEAREST), np.ones((5, 5), np.uint8)
     )
     back = np.linalg.inv(linear)
-    return Thumbnail(rgb, valid > 0), np.column_stack([back, back @ origin])
+    return Thumbnail(rgb, inside > 0), np.column_stack([back, back @ origin])
 
 
 def _with_keypoints(shot: Shot, rendition: Rendition, features: Features) -> Shot:

@@ -29,7 +29,7 @@ class Undistortion:
 
         pixels = np.dstack(np.meshgrid(np.arange(width), np.arange(height))) + 0.5
         rays = np.dstack([(pixels - centre) / focal, np.ones((height, width))])
-        source = lens.img_from_cam(rays.reshape(-1, 3)).reshape(height, width, 2) * scale
+        source = np.asarray(lens.img_from_cam(rays.reshape(-1, 3))).reshape(height, width, 2) * scale
         source = np.nan_to_num(source, nan=-1, posinf=-1, neginf=-1)
         if np.abs(source - pixels).max() < NEGLIGIBLE_SHIFT:
             return cls(intrinsics)
@@ -43,15 +43,13 @@ class Undistortion:
         x, y = self.source_xy[..., 0], self.source_xy[..., 1]
         kept = self.covered
         if valid is not None:
-            near_ignored = cv2.dilate(
-                (~valid).astype(np.float32), np.ones((3, 3), np.uint8)
-            )  # the cubic's reach
+            reach = np.ones((3, 3), np.uint8)  # of the cubic, beyond the linear
+            near_ignored = cv2.dilate((~valid).astype(np.float32), reach)
             kept = kept & (
                 cv2.remap(near_ignored, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE) == 0
             )
-        return cv2.remap(
-            rgb, x, y, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE
-        ), None if kept.all() else kept
+        straight = cv2.remap(rgb, x, y, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
+        return straight, None if kept.all() else kept
 
 
 def _unfolded(source: np.ndarray) -> np.ndarray:

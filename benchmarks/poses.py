@@ -1,0 +1,62 @@
+"""Recover the poses of sets of photos, and compare them with each set's sparse/0 where it has one.
+
+Usage: python benchmarks/poses.py SET [SET ...], where each SET is a folder that holds images/.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pycolmap
+from chroma3d.core.collection.finding import find_photos
+from chroma3d.core.colmap.model import read_model
+from chroma3d.core.errors import InputError
+from chroma3d.core.poses.model import posed_images
+from chroma3d.core.poses.recover import recover_poses
+from chroma3d.core.workers import Workers
+from scipy.spatial.transform import Rotation
+
+
+def rotation_errors(ours: pycolmap.Reconstruction, theirs: pycolmap.Reconstruction) -> np.ndarray:
+    """Degrees for each photo in both, once the two frames are turned to agree."""
+    mine = list(ours.images.values())
+    turns = Rotation.from_quat(
+        [
+            (mine[index].cam_from_world().inverse() * image.cam_from_world()).rotation.quat
+            for index, image in posed_images(theirs, [image.name for image in mine]).items()
+        ]
+    )
+    return np.degrees((turns * turns.mean().inv()).magnitude())
+
+
+def measure(root: Path, cache: Path, seed: int) -> str:
+    entries, start = find_photos(root / "images").photos, time.process_time()
+    try:
+        model = recover_poses(entries, cache, workers=Workers(), seed=seed).model
+    except InputError as error:
+        return str(error)
+    line = (
+        f"{root.name}: {model.num_reg_images()} of {len(entries)} photos, {model.num_cameras()} cameras, "
+        f"{model.num_points3D():,} points, {time.process_time() - start:.0f} CPU seconds"
+    )
+    if (root / "sparse/0").is_dir():
+        errors = rotation_errors(model, read_model(root / "sparse/0"))
+        line += f"; degrees from sparse/0: median {np.median(errors):.2f}, worst {errors.max():.2f}"
+    return line
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sets", nargs="+", type=Path)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cache", type=Path, help="keep the poses in this folder")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for root in arguments.sets:
+            print(measure(root, arguments.cache or Path(scratch), arguments.seed), flush=True)
+
+
+if __name__ == "__main__":
+    main()
