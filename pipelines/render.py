@@ -195,7 +195,7 @@ def _write(
 
     def render(name: str) -> np.ndarray | None:
         with drawing:
-            picture = draw_through(scene.splats, targets[name])
+            picture = draw_through(scene.splats, targets[name], with_depth=settings.depth)
         if not picture.alpha.any():
             empty.append(name)
         if depth.get(name) in missing:
@@ -208,7 +208,7 @@ def _write(
 
     workers = settings.workers()
     todo = [name for name in targets if missing & {colour[name], depth.get(name)}]
-    frames = replace(workers, threads=min(workers.threads, _MOST_ENCODERS)).map(render, todo, "Rendering")
+    frames = workers.at_most(_MOST_ENCODERS).map(render, todo, "Rendering")
     with ExitStack() as stack:
         if VIDEO in missing:
             first = next(iter(targets.values())).camera

@@ -1,110 +1,82 @@
 """The ways in which a new photo's light may change the Gaussians' colours, and how likely each is.
 
-A change is linear in a [3 R + B, 3] matrix of coefficients. Each of R regions has a colour matrix, which
-also acts on the harmonics, and each of B offsets adds a colour in proportion to a number per Gaussian.
-The prior is Gaussian, over the flattened coefficients. Where a photo says nothing about a term, it stays
+The change is a look (core/scene/looks.py) with F features: the scene's own, and more that are read off its
+shape. Its [4 + F, 3] coefficients have a Gaussian prior. Where a photo says nothing about a term, it stays
 at its mean, and so what the photo does not show follows the terms that cover the whole scene.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy.linalg import block_diag
+from torch import Tensor
 
-from ...kernels.rasterize.inputs import SH_DC, Camera, Splats
-from ..scene.layout import poses_of, subject_points, up_direction, viewing_distance
+from ...kernels.rasterize.inputs import Splats
+from ..scene.layout import Layout
+from ..scene.looks import with_look
+from .colours import LUMA, base_colours, luma_of
+from .sky import Sky, ramp
 
-LUMA = np.array([0.299, 0.587, 0.114])
-P = dict(
-    chroma=0.4,
-    tone=0.05,
-    height=0.05,
-    elev=0.08,
-    sky=0.3,
-    skygain=1.0,
-    feat=1.0,
-    stored=1.0,
-    mean=1.0,
-    sky0=2.5,
-    sky1=4.0,
-    nh=10,
-    ne=10,
-    nk=0,
-    kern=0.05,
-)
+# Standard deviations of the prior, for colours from 0 to 1. Scores hardly move when one is halved or doubled.
+_BRIGHTNESS, _SKY, _GROUND = 0.2, 0.3, 0.1
+_DOUBTFUL_SKY = 0.03  # lets a white wall that was taken for sky go its own way
+_CURVE = 0.05  # of the curves over luma, height and the sky's elevation
+_HUE = 0.4  # of a change of brightness: light changes that more
+_CONTRAST, _SATURATION, _BALANCE, _MIXING = 0.5, 0.4, 0.15, 0.05
+_GROUND_MATRIX = 0.7  # of the whole scene's: lawns dry out, and paving gets wet or snowed on
+
+_TONE_KNOTS, _KNOTS = 5, 8
+_CURVE_MEMORY = 0.3  # of a curve's range: how far a change at one knot carries
+_BELOW_EYES = (0.0, -0.03)  # sines of elevation, between which the ground sets in
+_SKY_ELEVATIONS = (0.0, 0.8)
 
 
 @dataclass(frozen=True)
 class Terms:
-    regions: torch.Tensor  # [G, R], 0 to 1
-    offsets: torch.Tensor  # [G, B]
-    mean: np.ndarray  # [3 R + B, 3]
-    covariance: np.ndarray  # [9 R + 3 B, 9 R + 3 B]
+    splats: Splats
+    features: Tensor  # [G, F]
+    mean: np.ndarray  # [4 + F, 3]
+    covariance: np.ndarray  # of the flattened coefficients
 
-    def applied(self, splats: Splats, coefficients: np.ndarray) -> Splats:
-        rows = torch.from_numpy(coefficients).to(splats.sh_dc)
-        count = self.regions.shape[1]
-        matrices = (self.regions @ rows[: 3 * count].reshape(count, 9)).reshape(-1, 3, 3)
-        change = (base_colours(splats)[:, None] @ matrices)[:, 0] + self.offsets @ rows[3 * count :]
-        return replace(
-            splats, sh_dc=splats.sh_dc + change / SH_DC, sh_rest=splats.sh_rest + splats.sh_rest @ matrices
-        )
+    def applied(self, coefficients: np.ndarray) -> Splats:
+        return with_look(self.splats, self.features, self.features.new_tensor(coefficients))
 
 
-def base_colours(splats: Splats) -> torch.Tensor:
-    """[G, 3], without the view-dependent part."""
-    return SH_DC * splats.sh_dc + 0.5
-
-
-def terms_of(
-    splats: Splats, features: torch.Tensor, looks: np.ndarray, views: Sequence[Camera], camera: Camera
-) -> Terms:
-    """`looks` [V, 4 + K, 3] are the scene's own, at least one view is needed, and `camera` took the photo."""
-    as_tensor = splats.means.new_tensor
-    points, centres = subject_points(splats), poses_of(views)[1]
-    distance, middle, up = viewing_distance(points, centres), np.median(points, axis=0), up_direction(views)
-    away = (splats.means - as_tensor(middle)) / distance
-    sky = ((away.norm(dim=1) - P["sky0"]) / (P["sky1"] - P["sky0"])).clamp(0, 1)[:, None]
-    elevation = torch.nn.functional.normalize(splats.means - as_tensor(centres.mean(axis=0))) @ as_tensor(up)
-    heights = np.quantile((points - middle) @ up / distance, [0.01, 0.99])
-    luma = base_colours(splats) @ as_tensor(LUMA)
-
-    ones = torch.ones_like(sky)
+def terms_of(splats: Splats, features: Tensor, looks: np.ndarray, layout: Layout, sky: Sky) -> Terms:
+    """`features` [G, K] and `looks` [V, 4 + K, 3] are the scene's own. K and V may be zero."""
+    colours, elevations = base_colours(splats), layout.elevations(splats.means)
+    heights = (splats.means - colours.new_tensor(layout.middle)) @ colours.new_tensor(layout.up)
+    lowest, highest = np.quantile((layout.points - layout.middle) @ layout.up, [0.01, 0.99])
+    air = sky.share[:, None]
+    ground = ramp(elevations, *_BELOW_EYES)[:, None] * (1 - air)
     blocks = [
-        (ones, _offset_prior(np.eye(1) * 0.2**2)),
-        (features, _offset_prior(P["feat"] * _feature_moments(looks))),
-        (sky, _offset_prior(np.eye(1) * P["sky"] ** 2)),
-        _curve(luma, 0, 1, 6, P["tone"], ones),
-        _curve(away @ as_tensor(up), *heights, P["nh"], P["height"], 1 - sky),
-        _curve(elevation, -0.2, 0.8, P["ne"], P["elev"], sky),
+        (features, _in_any_colour(_feature_moments(looks))),
+        (air, _in_any_colour(_SKY**2)),
+        (sky.doubt[:, None], _in_any_colour(_DOUBTFUL_SKY**2)),
+        (ground, _in_any_colour(_GROUND**2)),
+        (ground * colours, _GROUND_MATRIX**2 * _matrix_prior()),
+        _curve(luma_of(colours), 0, 1, _TONE_KNOTS, 1 - air),
+        _curve(heights, lowest, highest, _KNOTS, 1 - air),
+        _curve(elevations, *_SKY_ELEVATIONS, _KNOTS, air),
     ]
-    offsets = torch.cat([values for values, _ in blocks], dim=1)
-    covariance = block_diag(
-        _matrix_prior(), P["skygain"] ** 2 * _matrix_prior(), *(prior for _, prior in blocks)
-    )
+    covariance = block_diag(_matrix_prior(), _in_any_colour(_BRIGHTNESS**2), *(prior for _, prior in blocks))
 
     mean = np.zeros((len(covariance) // 3, 3))
-    if len(looks):
-        stored = np.zeros((len(looks), *mean.shape))
-        stored[:, np.r_[0:3, 6 : 3 + looks.shape[1]]] = looks
-        flat = stored.reshape(len(looks), -1)
-        mean, covariance = (
-            P["mean"] * stored.mean(axis=0),
-            covariance + P["stored"] * flat.T @ flat / len(looks),
-        )
-    return Terms(torch.cat([ones, sky], dim=1), offsets, mean, covariance)
+    if len(looks):  # a new look is likely to be a mixture of the known ones
+        known = np.pad(looks, ((0, 0), (0, len(mean) - looks.shape[1]), (0, 0)))
+        flat = known.reshape(len(looks), -1)
+        mean, covariance = known.mean(axis=0), covariance + flat.T @ flat / len(looks)
+    return Terms(splats, torch.cat([values for values, _ in blocks], dim=1), mean, covariance)
 
 
-def _curve(
-    values: torch.Tensor, low: float, high: float, knots: int, spread: float, weight: torch.Tensor
-) -> tuple[torch.Tensor, np.ndarray]:
-    """A smooth, piecewise linear function of [G] values, level beyond its ends: [G, knots], and its prior."""
-    position = ((values - low) / max(high - low, 1e-6)).clamp(0, 1) * (knots - 1)
-    hats = (1 - (position[:, None] - torch.arange(knots, device=values.device)).abs()).clamp(min=0)
+def _curve(values: Tensor, low: float, high: float, knots: int, weight: Tensor) -> tuple[Tensor, np.ndarray]:
+    """A smooth function of [G] values that levels off beyond its ends: [G, knots], and its prior."""
+    position = (values - low) / max(high - low, 1e-6) * (knots - 1)
+    distances = position.clamp(-knots, 2 * knots)[:, None] - torch.arange(knots, device=values.device)
     apart = np.subtract.outer(*[np.linspace(0, 1, knots)] * 2)
-    return hats * weight, _offset_prior(spread**2 * np.exp(-abs(apart) / 0.3))
+    prior = _in_any_colour(_CURVE**2 * np.exp(-abs(apart) / _CURVE_MEMORY))
+    return (-(distances**2)).softmax(dim=1) * weight, prior
 
 
 def _feature_moments(looks: np.ndarray) -> np.ndarray:
@@ -113,14 +85,14 @@ def _feature_moments(looks: np.ndarray) -> np.ndarray:
     return np.einsum("vkc,vlc->kl", rows, rows) / max(3 * len(looks), 1)
 
 
-def _offset_prior(between_terms: np.ndarray) -> np.ndarray:
-    """Light changes brightness more than hue."""
-    return np.kron(between_terms, np.ones((3, 3)) + P["chroma"] ** 2 * np.eye(3))
+def _in_any_colour(between_terms: np.ndarray | float) -> np.ndarray:
+    """[3 T, 3 T], from a covariance of brightness of [T, T]."""
+    return np.kron(between_terms, np.ones((3, 3)) + _HUE**2 * np.eye(3))
 
 
 def _matrix_prior() -> np.ndarray:
     """[9, 9]: contrast is freest, then saturation and white balance; channels hardly mix otherwise."""
     contrast, saturation = np.eye(3), np.eye(3) - LUMA[:, None]
-    balance = [0.15 * np.diag(channel) for channel in np.eye(3)]
-    directions = np.array([0.5 * contrast, 0.4 * saturation, *balance]).reshape(-1, 9)
-    return directions.T @ directions + 0.05**2 * np.eye(9)
+    balance = [_BALANCE * np.diag(channel) for channel in np.eye(3)]
+    directions = np.array([_CONTRAST * contrast, _SATURATION * saturation, *balance]).reshape(-1, 9)
+    return directions.T @ directions + _MIXING**2 * np.eye(9)

@@ -6,25 +6,25 @@ from dataclasses import dataclass, replace
 from ...kernels.rasterize.inputs import Camera, Splats
 from ..collection.pairing import same_shape
 from ..photos.thumbnail import Thumbnail
-from ..render.drawing import Viewpoint
+from ..render.drawing import Viewpoint, with_long_side
 from ..render.path import spread_order
-from ..scene.layout import poses_of, subject_points, viewing_distance
-from ..scene.looks import with_look
+from ..scene.layout import Layout
 from ..scene.store import Scene
 from ..workers import Workers
 from .locating import at_working_size, locate, locate_crop
+from .sky import find_sky, without_old_clouds
 from .solving import solve_look
-from .statistics import look_by_statistics
+from .statistics import with_statistics_of
 from .terms import terms_of
 
 _MOST_HINTS, _MOST_VIEWS = 6, 24  # that are searched; each takes a render and a match
-_STATISTICS_VIEWS, _STATISTICS_SIDE = 6, 256
+_OVERVIEW_VIEWS, _OVERVIEW_SIDE = 6, 384  # that show the scene's sky, and its overall colours
 
 
 @dataclass(frozen=True)
 class Relit:
     splats: Splats
-    camera: Camera | None  # the photo's, at the thumbnail's size; None if only its statistics were used
+    camera: Camera | None  # the photo's; None if only its statistics were used
 
 
 def transfer_look(
@@ -39,16 +39,16 @@ def transfer_look(
     """`views`, at least one, show the scene. The photo is sought from `hints` first, unless it was `taken_by`
     a known camera. Then it may still be resized, or a crop."""
     splats = scene.splats
-    distance = viewing_distance(subject_points(splats), poses_of(views)[1])
+    layout = Layout.of(splats, views)
 
     def varied(cameras: Sequence[Camera], count: int) -> list[Camera]:
         cameras = cameras[:: len(cameras) // 500 + 1]
-        return [cameras[index] for index in spread_order(cameras, distance)[:count]] if cameras else []
+        return [cameras[index] for index in spread_order(cameras, layout.distance)[:count]] if cameras else []
 
     height, width, _ = photo.rgb.shape
     camera: Camera | None
     if taken_by and same_shape((width, height), (taken_by.camera.width, taken_by.camera.height)):
-        photo, camera = _undistorted(photo, taken_by), taken_by.camera.resized(width, height)
+        photo, camera = _undistorted(photo, taken_by), at_working_size(taken_by.camera)
     else:
         location = locate_crop(splats, photo, taken_by.camera) if taken_by else None
         location = location or locate(
@@ -56,13 +56,14 @@ def transfer_look(
         )
         camera = location.camera if location else None
 
+    overview = [with_long_side(view, _OVERVIEW_SIDE) for view in varied(views, _OVERVIEW_VIEWS)]
     if camera:
-        terms = terms_of(splats, scene.features.to(splats.means), scene.looks.double().numpy(), views, camera)
-        if (coefficients := solve_look(splats, terms, photo, camera)) is not None:
-            return Relit(terms.applied(splats, coefficients), camera)
-    small = [at_working_size(view, _STATISTICS_SIDE) for view in varied(views, _STATISTICS_VIEWS)]
-    look = look_by_statistics(splats, photo, small)
-    return Relit(splats if look is None else with_look(splats, splats.means[:, :0], look), None)
+        sky = find_sky(splats, layout, overview)
+        plain, features = without_old_clouds(splats, scene.features.to(splats.means), sky, photo, camera)
+        terms = terms_of(plain, features, scene.looks.double().numpy(), layout, sky)
+        if (coefficients := solve_look(terms, photo, camera)) is not None:
+            return Relit(terms.applied(coefficients), camera)
+    return Relit(with_statistics_of(splats, photo, overview), None)
 
 
 def _undistorted(photo: Thumbnail, viewpoint: Viewpoint) -> Thumbnail:

@@ -57,7 +57,7 @@ def _viewpoint(image: pycolmap.Image, shift: np.ndarray, folder: Path) -> Viewpo
     rigid = image.cam_from_world()
     length = np.linalg.norm(rigid.rotation.quat)
     numbers = np.r_[lens.params, rigid.translation, length]
-    if not np.isfinite(numbers).all() or min(*intrinsics[:2], lens.width, lens.height, length) <= 0:
+    if not np.isfinite(numbers).all() or np.min([*intrinsics[:2], lens.width, lens.height, length]) <= 0:
         raise InputError(f"{folder}: the camera of {image.name} has an impossible pose, size or focal length")
     pose = np.eye(4)
     pose[:3, :3] = pycolmap.Rotation3d(rigid.rotation.quat / length).matrix()

@@ -9,13 +9,14 @@ import cv2
 import numpy as np
 import torch
 
-from ...kernels.rasterize.inputs import Camera, Splats
+from ...kernels.rasterize.inputs import SH_DC, Camera, Splats
 from ...kernels.rasterize.render import rasterize
 
 if TYPE_CHECKING:
     import pycolmap
 
 _SOLID = 0.5  # the alpha from which a pixel has a depth
+_BACKDROP = 8.0  # times the Gaussians' median distance from the camera
 _WIDEST = np.cos(np.radians(62))  # a lens that reaches further from its axis is drawn on a cube's faces
 _SOLVED_RAYS = 512  # along the longer side; a lens is smooth enough to interpolate the rest
 _MARGIN = 2  # pixels that cubic interpolation reads
@@ -44,6 +45,11 @@ class Picture:
         return np.where(self.alpha >= _SOLID, self.weighted_depth / np.maximum(self.alpha, _SOLID), 0)
 
 
+def with_long_side(camera: Camera, side: int) -> Camera:
+    scale = side / max(camera.width, camera.height)
+    return camera.resized(max(1, round(camera.width * scale)), max(1, round(camera.height * scale)))
+
+
 def draw(splats: Splats, camera: Camera) -> Picture:
     with torch.no_grad():
         pose = camera.world_to_camera.to(splats.means.device)
@@ -51,19 +57,48 @@ def draw(splats: Splats, camera: Camera) -> Picture:
     return Picture(*(part.cpu().numpy() for part in (rendering.rgb, rendering.alpha, rendering.depth)))
 
 
-def draw_through(splats: Splats, viewpoint: Viewpoint) -> Picture:
+def draw_with_depth(splats: Splats, camera: Camera) -> Picture:
+    """With the depth of the subject or else of the backdrop, never a mixture.
+
+    A wall lets a hundredth of the sky through, and the sky is so far that a plain mean would be far off.
+    """
+    whole = draw(splats, camera)
+    distances = (splats.means - camera.centre().to(splats.means.device)).norm(dim=1)
+    in_front = distances <= _BACKDROP * distances.median()
+    if in_front.all():
+        return whole
+    front = draw(splats.map(lambda rows: rows[in_front]), camera)
+    behind = (whole.weighted_depth - front.weighted_depth) / np.maximum(whole.alpha - front.alpha, 1e-6)
+    depth = np.where(2 * front.alpha >= whole.alpha, front.weighted_depth / front.alpha.clip(1e-6), behind)
+    return replace(whole, weighted_depth=depth * whole.alpha)
+
+
+def draw_values(splats: Splats, values: torch.Tensor, camera: Camera) -> np.ndarray:
+    """[h, w, C]: any [G, C] values, of either sign, blended as colours would be."""
+    planes = []
+    for three in values.split(3, dim=1):
+        three = torch.nn.functional.pad(three, (0, 3 - three.shape[1]))
+        lowest = three.amin(dim=0)  # the rasterizer draws no negative colours
+        painted = replace(splats, sh_dc=(three - lowest - 0.5) / SH_DC, sh_rest=splats.sh_rest[:, :0])
+        picture = draw(painted, camera)
+        planes.append(picture.rgb + picture.alpha[..., None] * lowest.cpu().numpy())
+    return np.dstack(planes)[..., : values.shape[1]]
+
+
+def draw_through(splats: Splats, viewpoint: Viewpoint, *, with_depth: bool = True) -> Picture:
     """With the lens's distortion, so that the picture lines up with the photo that it took.
 
     Depth is along the axis, except for fisheyes and panoramas, where it is along each pixel's ray.
     """
     camera, lens = viewpoint.camera, viewpoint.lens
+    draw_flat = draw_with_depth if with_depth else draw
     if lens is None:
-        return draw(splats, camera)
+        return draw_flat(splats, camera)
     shape = camera.height, camera.width
     rgb, alpha, depth = np.zeros((*shape, 3), np.float32), *np.zeros((2, *shape), np.float32)
     for face in _faces(lens.model_name, tuple(lens.params), camera.width, camera.height, camera.fx):
         pose = face.camera.world_to_camera @ camera.world_to_camera
-        flat = draw(splats, replace(face.camera, world_to_camera=pose))
+        flat = draw_flat(splats, replace(face.camera, world_to_camera=pose))
         np.copyto(rgb, cv2.remap(flat.rgb, *face.xy, cv2.INTER_CUBIC), where=face.pixels[..., None])
         np.copyto(alpha, cv2.remap(flat.alpha, *face.xy, cv2.INTER_LINEAR), where=face.pixels)
         along_axis = cv2.remap(flat.weighted_depth, *face.xy, cv2.INTER_LINEAR)
@@ -99,7 +134,9 @@ def _split(rays: np.ndarray, focal: float) -> Iterator[_Face]:
     for index, turn in enumerate(turns):
         if not (pixels := seen & (nearest == index)).any():
             continue
-        turned = np.where(pixels[..., None], rays @ turn.T.astype(np.float32), np.float32([0, 0, 1]))
+        turned = np.where(
+            pixels[..., None], rays @ turn.T.astype(np.float32), np.array([0, 0, 1], np.float32)
+        )
         x, y, z = np.moveaxis(turned, 2, 0)
         x, y = x * np.float32(focal) / z, y * np.float32(focal) / z
         cx, cy = (_MARGIN - float(np.floor(axis[pixels].min())) for axis in (x, y))

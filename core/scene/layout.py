@@ -1,8 +1,10 @@
 """Where a scene's subject is, how large it is, and which way is up."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from ...kernels.rasterize.inputs import Camera, Splats
 
@@ -47,3 +49,25 @@ def viewing_distance(points: np.ndarray, centres: np.ndarray) -> float:
     """How far the cameras at [V, 3] usually stand from the [P, 3] points."""
     offsets = points[:: len(points) // 500 + 1, None] - centres
     return float(np.median(np.linalg.norm(offsets, axis=2))) or 1.0
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The answers of the functions above, for one scene."""
+
+    points: np.ndarray  # [P, 3], of the subject
+    middle: np.ndarray  # [3], of the subject
+    centres: np.ndarray  # [V, 3], of the cameras
+    up: np.ndarray  # [3]
+    distance: float
+
+    @classmethod
+    def of(cls, splats: Splats, views: Sequence[Camera]) -> "Layout":
+        points, centres = subject_points(splats), poses_of(views)[1]
+        distance = viewing_distance(points, centres)
+        return cls(points, np.median(points, axis=0), centres, up_direction(views), distance)
+
+    def elevations(self, means: torch.Tensor) -> torch.Tensor:
+        """[G]: the sines of the angles at which the cameras see [G, 3] positions above the horizon."""
+        away = means - means.new_tensor(self.centres.mean(axis=0))
+        return torch.nn.functional.normalize(away) @ means.new_tensor(self.up)

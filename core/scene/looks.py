@@ -10,11 +10,13 @@ from dataclasses import replace
 import torch
 
 from ...kernels.rasterize.inputs import SH_DC, Splats
+from ...kernels.training.mixing import mix_colours
 
 
 def with_look(splats: Splats, features: torch.Tensor, look: torch.Tensor) -> Splats:
     """`features` is [G, K]."""
-    change = (SH_DC * splats.sh_dc + 0.5) @ look[:3] + look[3] + features @ look[4:]
-    return replace(
-        splats, sh_dc=splats.sh_dc + change / SH_DC, sh_rest=splats.sh_rest + splats.sh_rest @ look[:3]
-    )
+    linear = look[:3] + torch.eye(3, device=look.device)
+    offset = look[3:4] + 0.5 * look[:3].sum(dim=0)  # a base colour is SH_DC * sh_dc + 0.5
+    sh_dc = mix_colours(splats.sh_dc, features, torch.cat([linear, offset / SH_DC, look[4:] / SH_DC]))
+    sh_rest = mix_colours(splats.sh_rest, None, torch.cat([linear, torch.zeros_like(offset)]))
+    return replace(splats, sh_dc=sh_dc, sh_rest=sh_rest)

@@ -5,29 +5,18 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BaseModel, Field, FiniteFloat, PlainValidator, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, PositiveInt
 
 from ...kernels.rasterize.inputs import Camera
-from ..errors import InputError
+from ..manifests import AnyText, read_versioned
 
-FORMAT, VERSION = "chroma3d-scene", 1
-
-
-def _any_text(value: object) -> str:
-    """File names need not be valid Unicode, which pydantic's own `str` demands."""
-    if not isinstance(value, str):
-        raise ValueError("should be text")
-    return value
-
-
-_Text = Annotated[str, PlainValidator(_any_text)]
 _Focal = Annotated[FiniteFloat, Field(gt=0)]
 _Triple = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
 _Row = tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
 
 
 class ViewRecord(BaseModel):
-    name: _Text
+    name: AnyText
     width: PositiveInt
     height: PositiveInt
     fx: _Focal
@@ -47,17 +36,17 @@ class ViewRecord(BaseModel):
 
 
 class Reference(BaseModel):
-    name: _Text
-    view: _Text | None  # None if it gave only its colours
+    name: AnyText
+    view: AnyText | None  # None if it gave only its colours
 
 
 class LeftOut(BaseModel):
-    name: _Text
-    reason: _Text
+    name: AnyText
+    reason: AnyText
 
 
 class Manifest(BaseModel):
-    format: str = FORMAT
+    format: str = "chroma3d-scene"
     version: Literal[1] = 1
     gaussians: int
     means_sha256: str
@@ -75,19 +64,4 @@ class Manifest(BaseModel):
 
 
 def read_manifest(path: Path) -> Manifest:
-    try:
-        fields = json.loads(path.read_bytes())
-        if not isinstance(fields, dict) or fields.get("format") != FORMAT:
-            raise InputError(f"{path}: not the manifest of a wild3r scene")
-        if isinstance(version := fields.get("version"), int) and version > VERSION:
-            raise InputError(
-                f"{path}: has version {version}, but this chroma3d reads up to {VERSION}; upgrade it"
-            )
-        return Manifest.model_validate(fields)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{path}: damaged ({'.'.join(map(str, first['loc']))}: {first['msg']})") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: damaged ({error})") from error
+    return read_versioned(path, Manifest, "the manifest of a wild3r scene")

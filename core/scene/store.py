@@ -90,7 +90,8 @@ def read_scene(path: Path) -> tuple[Scene, list[str]]:
             f"{path}: holds no {PLY}; name a folder that `wild3r reconstruct` wrote, or a PLY file"
         )
     manifest = read_manifest(path / MANIFEST) if path.is_dir() and (path / MANIFEST).exists() else None
-    scene, notes = Scene.of_splats(*read_ply(ply)), []
+    scene = Scene.of_splats(*read_ply(ply))
+    notes: list[str] = []
     if manifest:
         scene, notes = _with_manifest(scene, manifest, path)
     elif path.is_dir():

@@ -3,9 +3,10 @@ import pycolmap
 import pytest
 from chroma3d.core.errors import InputError
 from chroma3d.core.render.cameras import viewpoints_of
-from chroma3d.core.render.drawing import draw_through
+from chroma3d.core.render.drawing import Viewpoint, draw_through
 from chroma3d.core.render.files import png_names
 from rendering import dots
+from splat_scenes import facing_camera
 
 POSE = pycolmap.Rigid3d(pycolmap.Rotation3d(np.array([0.2, -0.4, 0.1])), np.array([1.0, 2, 3]))
 
@@ -44,6 +45,13 @@ def test_a_dot_is_drawn_where_colmap_projects_it(name, params, size):
         expected = local[2] if lens.is_perspective_pinhole() else 5
         assert picture.depth()[int(xy[1]), int(xy[0])] == pytest.approx(expected, rel=0.02)
         assert picture.depth()[0, -1] == 0
+
+
+def test_sky_that_shines_through_a_wall_does_not_change_its_depth():
+    splats = dots([(0, 0, 5), (9, 0, 5), (0, 0, 900)], np.ones((3, 3)), [0.5, 0.1, 900])
+    depth = draw_through(splats, Viewpoint(facing_camera())).depth()
+    assert np.unique(depth.round(1)).tolist() == [5, 900]
+    assert depth[8, 16] == pytest.approx(5)
 
 
 def test_pixels_beyond_a_lens_are_black():

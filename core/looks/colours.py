@@ -1,0 +1,23 @@
+"""The Gaussians' colours, without their view-dependent part."""
+
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from ...kernels.rasterize.inputs import SH_DC, Splats
+
+LUMA = np.array([0.299, 0.587, 0.114])
+
+
+def base_colours(splats: Splats) -> Tensor:
+    """[G, 3]."""
+    return SH_DC * splats.sh_dc + 0.5
+
+
+def with_colours(splats: Splats, colours: Tensor) -> Splats:
+    return replace(splats, sh_dc=(colours - 0.5) / SH_DC)
+
+
+def luma_of(colours: Tensor) -> Tensor:
+    return colours @ colours.new_tensor(LUMA)
