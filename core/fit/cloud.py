@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...kernels.rasterize.inputs import Splats
 from ...kernels.rasterize.outputs import Usage
+from ..scene.looks import with_look
 from .seeding import Seeds
 from .table import Table
 
@@ -27,13 +28,11 @@ _SPLIT_OFFSET, _SPLIT_SHRINK = 0.75, 0.66  # along the longest axis; together th
 
 
 class Cloud:
-    """The first `dome_count` rows are the sky's dome, which changes only in colour."""
-
     def __init__(
         self, seeds: Seeds, sh_degree: int, feature_count: int, pixel_angle: float, device: torch.device
     ) -> None:
         splats, count = seeds.splats.map(lambda rows: rows.to(device)), len(seeds.splats)
-        self.dome_count, self._pixel_angle = seeds.dome_count, pixel_angle
+        self._pixel_angle = pixel_angle
         self._distances = seeds.distances.to(device)
         self._table = Table(
             {
@@ -59,34 +58,36 @@ class Cloud:
         names = ("quats_wxyz", "log_scales", "opacity_logits", "sh_dc", "sh_rest")
         return Splats(self._table["places"] * self._distances[:, None], *(self._table[name] for name in names))
 
+    def in_look(self, look: Tensor) -> Splats:
+        """The look may be cut short, to leave the features out."""
+        return with_look(self.splats(), self.features[:, : len(look) - 4], look)
+
     def descend(self, usage: Usage, step: int, progress: float) -> None:
         """Spend the gradients of the view that filled `usage`."""
-        seen, movable = usage.visible, usage.visible.clone()
-        movable[: self.dome_count] = False
         first, last = MEAN_RATES
         ease = LAST_RATE**progress
-        for name, rate, rows in (
-            ("places", first * (last / first) ** progress, movable),
-            ("quats_wxyz", QUAT_RATE * ease, movable),
-            ("log_scales", SCALE_RATE * ease, movable),
-            ("opacity_logits", OPACITY_RATE * ease, movable),
-            ("sh_dc", COLOUR_RATE * ease, seen),
-            ("sh_rest", HARMONICS_RATE * ease, seen),
-            ("features", FEATURE_RATE * ease, seen),
+        for name, rate in (
+            ("places", first * (last / first) ** progress),
+            ("quats_wxyz", QUAT_RATE * ease),
+            ("log_scales", SCALE_RATE * ease),
+            ("opacity_logits", OPACITY_RATE * ease),
+            ("sh_dc", COLOUR_RATE * ease),
+            ("sh_rest", HARMONICS_RATE * ease),
+            ("features", FEATURE_RATE * ease),
         ):
-            self._table.descend(name, rate, rows, step)
-        for total, amount in zip(self._tally, (usage.screen_gradient, seen, usage.coverage), strict=True):
+            self._table.descend(name, rate, usage.visible, step)
+        for total, amount in zip(self._tally, (usage.screen_gradient, usage.visible, usage.coverage), strict=True):
             total += amount
 
     @torch.no_grad()
     def restrain(self, progress: float) -> None:
         """Keep shapes within limits, and let what the views do not insist on fade."""
-        log_scales = self._table["log_scales"][self.dome_count :]
-        log_distances = self._distances[self.dome_count :, None].log()
+        log_scales = self._table["log_scales"]
+        log_distances = self._distances[:, None].log()
         second = log_scales.sum(dim=1) - log_scales.amax(dim=1) - log_scales.amin(dim=1)
         ceiling = torch.minimum(second[:, None] + math.log(MAX_ELONGATION), log_distances + math.log(MAX_SIZE))
         log_scales.clamp_(max=ceiling).clamp_(min=log_distances + math.log(MIN_SIZE * self._pixel_angle))
-        self._table["opacity_logits"][self.dome_count :].sub_(FADE * (1 - progress)).clamp_(max=6)
+        self._table["opacity_logits"].sub_(FADE * (1 - progress)).clamp_(max=6)
         self._table["features"].mul_(1 - FEATURE_DECAY * LAST_RATE**progress)
         self._table["sh_rest"].mul_(1 - REST_DECAY * LAST_RATE**progress)
 
@@ -95,10 +96,8 @@ class Cloud:
         """Drop the faint and the [G] `unwanted`, then split those most pulled at until there are `count`."""
         pull, sightings, _ = self._tally
         alive = (self._table["opacity_logits"].sigmoid() > MIN_OPACITY) & ~unwanted
-        alive[: self.dome_count] = True
         longest = self._table["log_scales"].amax(dim=1).exp() / self._distances
         need = pull / sightings.clamp(min=1) * (alive & (longest > 2 * MIN_SIZE * self._pixel_angle))
-        need[: self.dome_count] = 0
         kept = alive.nonzero()[:, 0]
         wanted = min(max(count - len(kept), 0), int(need.count_nonzero()) // 3)
         parents = need[kept].topk(wanted).indices

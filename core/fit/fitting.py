@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ...kernels.rasterize.inputs import Camera, Splats
 from ...kernels.rasterize.render import Usage, rasterize
-from ..render.drawing import draw
-from ..scene.looks import with_look
+from ..render.drawing import Picture, draw
 from ..scene.views import Capture
 from ..workers import Workers
+from .backdrop import Backdrop
 from .cloud import Cloud
 from .pinhole import reduced
-from .seeding import seed
+from .seeding import seed, seed_dome
 from .settings import FitSettings
 from .shots import Shots
 from .survey import SIDE, survey
@@ -29,12 +29,13 @@ FEATURES_FROM = 0.2
 HARMONICS_FROM = 0.5
 POSES_FROM = 0.1
 GROWTH_FROM, GROWTH_UNTIL, REGROWTHS = 0.1, 0.7, 15
-REVIEWS = (0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.55)  # of the transients
-DEPTH_WEIGHTS = (0.1, 0.02)  # at the first step and the last
+REVIEWS = (0.01, 0.04, 0.1, 0.2, 0.3, 0.45, 0.65)  # of the transients
+DEPTH_WEIGHTS = (0.02, 0.004)  # at the first step and the last
 DROPOUT = 0.0
 REFERENCE_SHARE = 0.08
 MOST_FEATURES = 8
 NEAR = 0.3
+DOME_SHARE, MOST_DOME = 0.1, 2000  # of the budget, and in all
 _RESTRAIN_EVERY = 8  # steps
 
 
@@ -60,7 +61,10 @@ class Fit:
         self._survey = survey(capture, self._workers)
         feature_count = min(count // 4 + 1, MOST_FEATURES)
         pixel_angle = 1 / float(np.median([view.camera.fx for view in capture.views]))
-        seeds = seed(self._survey, settings.gaussians)
+        sky = seed_dome(self._survey, min(int(DOME_SHARE * settings.gaussians), MOST_DOME))
+        self._backdrop = Backdrop(self._survey.dome, sky, feature_count, device)
+        budget = settings.gaussians - len(self._backdrop)
+        seeds = seed(self._survey, budget)
         self._first_count = len(seeds.splats)
         self._cloud = Cloud(seeds, settings.degree_for(count), feature_count, pixel_angle, device)
         self._shots = Shots(count, reference, feature_count, self._survey.distance, device, settings.seed)
@@ -69,7 +73,7 @@ class Fit:
         self._order = _viewing_order(count, reference, settings)
         self._reviews = {self._step_at(time) for time in REVIEWS}
         times = np.linspace(GROWTH_FROM, GROWTH_UNTIL, REGROWTHS)
-        counts = np.linspace(self._first_count, settings.gaussians, REGROWTHS + 1)[1:]
+        counts = np.linspace(self._first_count, budget, REGROWTHS + 1)[1:]
         self._regrowths = {self._step_at(time): int(count) for time, count in zip(times, counts, strict=True)}
 
     def step(self) -> None:
@@ -83,17 +87,18 @@ class Fit:
         camera = target.camera
         if self._settings.refine_poses and progress >= POSES_FROM:
             camera = self._shots.corrected(camera, view)
-        splats = self._splats_for(view)
+        look = self._look(view)
+        splats = self._cloud.in_look(look)
         if DROPOUT:
             rate = DROPOUT * min(1, 2*progress)
             gone = torch.rand(len(splats), generator=torch.Generator().manual_seed(step)) < rate
-            gone[: self._cloud.dome_count] = False
             splats = replace(splats, opacity_logits=torch.where(gone, -30, splats.opacity_logits))
         rendering = rasterize(splats, camera, sh_degree=None if progress >= HARMONICS_FROM else 0, usage=usage)
         first, last = DEPTH_WEIGHTS
-        target.loss(rendering, first + (last - first) * progress).backward()
+        target.loss(rendering, self._backdrop.picture(camera, look), first + (last - first) * progress).backward()
 
         self._cloud.descend(usage, step + 1, progress)
+        self._backdrop.descend(step + 1, 0.3**progress)
         self._shots.descend(view, progress)
         if step in self._regrowths:
             self._cloud.regrow(self._regrowths[step], self._too_near())
@@ -103,10 +108,11 @@ class Fit:
 
     def state(self) -> dict[str, Tensor]:
         masks = {f"transients.{view}": torch.from_numpy(mask) for view, mask in enumerate(self._transients)}
-        return self._cloud.state() | self._shots.state() | masks | {"step": torch.tensor(self.steps_done)}
+        return self._cloud.state() | self._backdrop.state() | self._shots.state() | masks | {"step": torch.tensor(self.steps_done)}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         self._cloud.restore(state)
+        self._backdrop.restore(state)
         self._shots.restore(state)
         self._transients = [state[f"transients.{view}"].numpy() for view in range(len(self._views))]
         self._targets.clear()
@@ -117,7 +123,7 @@ class Fit:
         splats = self._cloud.splats().map(lambda rows: rows.detach().cpu())
         if DROPOUT:
             o = splats.opacity_logits.clone()
-            o[self._cloud.dome_count:] = (o[self._cloud.dome_count:].sigmoid() * (1 - DROPOUT)).logit()
+            o[:] = (o[:].sigmoid() * (1 - DROPOUT)).logit()
             splats = replace(splats, opacity_logits=o)
         cameras = [self._camera(view) for view in range(len(self._views))]
         masks = (
@@ -125,6 +131,10 @@ class Fit:
             for mask, camera in zip(self._transients, cameras, strict=True)
         )
         features, looks = self._cloud.features.detach().cpu(), self._shots.looks.detach().cpu()
+        sky, sky_features = self._backdrop.completed()
+        sky = replace(sky, sh_rest=torch.zeros(len(sky), *splats.sh_rest.shape[1:]))
+        splats = Splats(*map(torch.cat, zip(vars(splats).values(), vars(sky).values(), strict=True)))
+        features = torch.cat([features, sky_features])
         return Fitted(splats, features, looks, tuple(cameras), tuple(masks))
 
     def _step_at(self, time: float) -> int:
@@ -134,16 +144,19 @@ class Fit:
         if view not in self._targets:
             photo, found = self._views[view], self._survey.maps[view]
             side = max(photo.rgb.shape[:2]) / (1 if self.steps_done >= self._step_at(FULL_SIZE_FROM) else 2)
-            self._targets[view] = target_of(photo, found, self._survey.dome, self._transients[view], side, self._device)
+            self._targets[view] = target_of(photo, found, self._transients[view], side, self._device)
         return self._targets[view]
 
-    def _splats_for(self, view: int) -> Splats:
-        splats, look = self._cloud.splats(), self._shots.looks[view]
-        if view == self._reference:
-            return splats
-        if self.steps_done < self._step_at(FEATURES_FROM):
-            return with_look(splats, self._cloud.features.detach()[:, :0], look[:4])
-        return with_look(splats, self._cloud.features, look)
+    def _look(self, view: int) -> Tensor:
+        """Features come in late, once the transients are found, or they would learn to paint them."""
+        look = self._shots.looks[view]
+        return look if self.steps_done >= self._step_at(FEATURES_FROM) else look[:4]
+
+    def _picture(self, view: int) -> Picture:
+        camera, look = reduced(self._camera(view), SIDE), self._look(view)
+        scene = draw(self._cloud.in_look(look), camera)
+        behind = self._backdrop.picture(camera, look).cpu().numpy()
+        return replace(scene, rgb=scene.rgb + (1 - scene.alpha[..., None]) * behind)
 
     @torch.no_grad()
     def _camera(self, view: int) -> Camera:
@@ -155,7 +168,7 @@ class Fit:
     @torch.no_grad()
     def _review_transients(self) -> None:
         comparisons = [
-            compare(found, draw(self._splats_for(view), reduced(self._camera(view), SIDE)))
+            compare(found, self._picture(view))
             for view, found in enumerate(self._survey.maps)
         ]
 

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 
 from ...kernels.rasterize.inputs import SH_DC, Splats
-from .sky import spread_over_dome
 from .survey import DepthMap, Survey
 
-DOME_SHARE, MOST_DOME = 0.1, 2000  # of the budget, and in all
 SEED_SHARE = 0.5  # of the budget; the rest grows where the fit finds detail
 CELL = 2  # pixels of a depth map per seed, at the finest
 SIZE = 0.6
@@ -21,35 +19,33 @@ _MOST_VOTERS = 48  # views that have a say in the colours
 
 @dataclass(frozen=True)
 class Seeds:
-    splats: Splats  # the dome's first
-    dome_count: int
+    splats: Splats
     distances: torch.Tensor  # [G]: from the view that placed each
 
 
+@dataclass(frozen=True)
+class DomeSeeds:
+    directions: np.ndarray  # [D, 3]
+    colours: np.ndarray  # [D, 3]
+    seen: np.ndarray  # [D] bool: some view had a colour to give
+    sky: np.ndarray  # [D] bool: above the horizon, out of doors
+
+
 def seed(found: Survey, budget: int) -> Seeds:
-    dome_count = min(int(DOME_SHARE * budget), MOST_DOME)
     cell, room = CELL, int(SEED_SHARE * budget)
     while len((placed := _place(found.maps, cell))[0]) > room and cell < 128:
         cell = max(cell + 1, int(cell * (len(placed[0]) / room) ** 0.5))
     means, sizes, depths, own_colours = (rows[:room] for rows in placed)
     colours = _agreed_colours(means, own_colours, found.maps, cell)
-
-    dome, directions = found.dome, found.dome.directions(dome_count)
-    facing = np.c_[1 + directions[:, 2], -directions[:, 1], directions[:, 0], np.zeros(dome_count)]
-    parts = (
-        (dome.centre + dome.radius * directions, means),
-        (facing, np.tile([1, 0, 0, 0], (len(means), 1))),
-        (
-            np.log(np.tile([1, 1, 0.01], (dome_count, 1)) * dome.deviation(dome_count)),
-            np.log(SIZE * sizes)[:, None].repeat(3, axis=1),
-        ),
-        (np.full(dome_count, 6), np.full(len(means), np.log(OPACITY / (1 - OPACITY)))),
-        ((_dome_colours(found, directions) - 0.5) / SH_DC, (colours - 0.5) / SH_DC),
-        (np.zeros((dome_count, 0, 3)), np.zeros((len(means), 0, 3))),
-        (np.full(dome_count, dome.radius), depths),
+    splats = Splats(
+        means=torch.from_numpy(means),
+        quats_wxyz=torch.eye(1, 4).repeat(len(means), 1),
+        log_scales=torch.from_numpy(SIZE * sizes).log()[:, None].repeat(1, 3),
+        opacity_logits=torch.full((len(means),), OPACITY).logit(),
+        sh_dc=torch.from_numpy((colours - 0.5) / SH_DC),
+        sh_rest=torch.zeros(len(means), 0, 3),
     )
-    *fields, distances = (torch.from_numpy(np.concatenate(pair)).float() for pair in parts)
-    return Seeds(Splats(*fields), dome_count, distances)
+    return Seeds(splats.map(torch.Tensor.float), torch.from_numpy(depths).float())
 
 
 def _place(maps: tuple[DepthMap, ...], cell: int) -> tuple[np.ndarray, ...]:
@@ -86,10 +82,11 @@ def _agreed_colours(means: np.ndarray, own: np.ndarray, maps: tuple[DepthMap, ..
     return np.where(np.isnan(votes).all(axis=1), own, _median(votes))
 
 
-def _dome_colours(found: Survey, directions: np.ndarray) -> np.ndarray:
-    """[D, 3]. Above the horizon only the sky counts, if there is one; elsewhere, whatever lies that way."""
+def seed_dome(found: Survey, count: int) -> DomeSeeds:
+    """Above the horizon only the sky counts, if there is one; elsewhere, whatever lies that way."""
+    directions = found.dome.directions(count)
     voters = found.maps[:: len(found.maps) // _MOST_VOTERS + 1]
-    outdoors = np.mean([view.sky.mean() for view in voters]) > 0.02
+    outdoors = np.quantile([view.sky.mean() for view in voters], 0.7) > 0.05
     needs_sky = outdoors & (directions @ found.dome.up > 0)
     votes = np.full((len(directions), len(voters), 3), np.nan, np.float32)
     for index, view in enumerate(voters):
@@ -97,9 +94,7 @@ def _dome_colours(found: Survey, directions: np.ndarray) -> np.ndarray:
         clear = view.valid.flat[pixels] & (view.sky.flat[pixels] | ~needs_sky[seen])
         votes[seen[clear], index] = _blurred(view, 5).reshape(-1, 3)[pixels[clear]]
     colours, known = np.nan_to_num(_median(votes), nan=0.5), ~np.isnan(votes).all(axis=(1, 2))
-    for part in (needs_sky, ~needs_sky):
-        colours[part] = spread_over_dome(directions[part], colours[part], known[part].astype(np.float32))
-    return colours
+    return DomeSeeds(directions, colours, known, needs_sky)
 
 
 def _blurred(view: DepthMap, size: int) -> np.ndarray:

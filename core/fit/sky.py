@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from scipy.spatial import KDTree
 
 _EDGE = 3.5  # grey levels per pixel; clouds are softer, and a roof against the sky is harder
 _OVERLAP = 0.7  # a dome Gaussian's deviation, in spacings: under 1% of light gets through the gaps
@@ -24,10 +23,6 @@ class Dome:
 
     def deviation(self, count: int) -> float:
         return _OVERLAP * self.radius * float(np.sqrt(4 * np.pi / count / np.sin(np.pi / 3)))
-
-    def depth_along(self, rays: np.ndarray) -> np.ndarray:
-        """The dome's depth on a camera's [..., 3] rays of depth 1."""
-        return self.radius / np.linalg.norm(rays, axis=-1)
 
 
 def find_sky(
@@ -65,14 +60,3 @@ def find_sky(
     markers = np.pad(np.where(is_sky[labels], 1, 2 * solid).astype(np.int32), 1)
     flooded = cv2.watershed(np.pad(rgb, ((1, 1), (1, 1), (0, 0)), "edge"), markers)
     return (flooded[1:-1, 1:-1] == 1) & valid
-
-
-def spread_over_dome(directions: np.ndarray, values: np.ndarray, trust: np.ndarray) -> np.ndarray:
-    """[D, C] values: kept where the [D] trust is 1, and continued smoothly from there to where it is 0."""
-    known = np.flatnonzero(trust > 0)
-    if not len(known):
-        return values
-    distance, near = KDTree(directions[known]).query(directions, list(range(1, min(len(known), 200) + 1)))
-    weights = trust[known[near]] / (distance**2 + 0.05**2) ** 2
-    spread = np.einsum("dn,dnc->dc", weights / weights.sum(axis=1, keepdims=True), values[known[near]])
-    return (trust[:, None] * values + (1 - trust[:, None]) * spread).astype(np.float32)

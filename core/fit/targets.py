@@ -12,17 +12,17 @@ from ...kernels.rasterize.outputs import Rendering
 from ...kernels.training.loss import photometric_loss
 from ..scene.views import View
 from .pinhole import reduced
-from .sky import Dome
 from .stereo import fill_in
 from .survey import DepthMap
 
 SSIM_SHARE = 0.2
-TRANSIENT_WEIGHT = 0.0
+TRANSIENT_WEIGHT = 0.1
 SKY_WEIGHT = 0.3
 GUESS_TRUST = 0.1
-SKY_TRUST = 1.0
-DEPTH_SLACK = 0.01
-_DEPTH_STRIDE = 3  # depth is smooth, so a sample of the pixels serves
+SKY_TRUST = 0.05
+SOLID = 0.03
+DEPTH_SCALE = 0.03
+_SAMPLE = np.s_[1::3, 1::3]  # depth is smooth, so a sample of the pixels serves
 
 
 @dataclass(frozen=True)
@@ -30,23 +30,22 @@ class Target:
     camera: Camera
     rgb: Tensor  # [h, w, 3] uint8
     weight: Tensor  # [h, w] float32
-    log_depth: Tensor  # [h / stride, w / stride]
+    depth: Tensor  # [h / stride, w / stride]
     depth_trust: Tensor  # likewise
+    emptiness: Tensor  # likewise: the cost of being opaque, negative where something solid is
 
-    def loss(self, rendering: Rendering, depth_weight: float) -> Tensor:
-        photo = self.rgb.float().mul_(1 / 255)
-        # What is ignored takes the render's colour, or it would reach its neighbours through SSIM's window.
-        photo = torch.where(self.weight[..., None] > 0, photo, rendering.rgb.detach())
-        loss = photometric_loss(rendering.rgb, photo, self.weight, SSIM_SHARE)
-        if depth_weight == 0:
-            return loss
-        depth = rendering.depth[::_DEPTH_STRIDE, ::_DEPTH_STRIDE]
-        error = (depth.clamp(min=1e-12).log() - self.log_depth).abs().sub(DEPTH_SLACK).relu()
-        return loss + depth_weight * (self.depth_trust * error).mean()
+    def loss(self, rendering: Rendering, backdrop: Tensor, depth_weight: float) -> Tensor:
+        """`backdrop` [h, w, 3] shows wherever the rendering is not opaque."""
+        rgb = torch.addcmul(rendering.rgb, torch.stack([1 - rendering.alpha] * 3, dim=2), backdrop)
+        loss = photometric_loss(rgb, self.rgb.float().mul_(1 / 255), self.weight, SSIM_SHARE)
+        alpha, depth = (image[_SAMPLE] for image in (rendering.alpha, rendering.depth))
+        error = ((depth + 1e-3 * self.depth) / (alpha + 1e-3) / self.depth).log()
+        shape = depth_weight * self.depth_trust * (error / DEPTH_SCALE).square().add(1).log().mul(DEPTH_SCALE)
+        return loss + (shape + self.emptiness * alpha).mean()
 
 
 def target_of(
-    view: View, found: DepthMap, dome: Dome, transients: np.ndarray, long_side: float, device: torch.device
+    view: View, found: DepthMap, transients: np.ndarray, long_side: float, device: torch.device
 ) -> Target:
     """`transients` is [h, w] bool, of the depth map's size."""
     camera = reduced(view.camera, long_side)
@@ -63,12 +62,10 @@ def target_of(
         rgb = cv2.blendLinear(_resized(smooth, size).round().astype(np.uint8), rgb, share, 1 - share)
         weight *= 1 - (1 - SKY_WEIGHT) * share
 
-    depth = np.where(found.sky, dome.depth_along(found.pinhole.rays()), found.depth)
-    trust = np.where(found.sky, SKY_TRUST, np.where(found.measured, 1, GUESS_TRUST)) * (found.valid & ~transients)
-    steps = cv2.morphologyEx(np.log(depth), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
-    trust = trust * (steps < 0.2)
-    sample = np.s_[::_DEPTH_STRIDE, ::_DEPTH_STRIDE]
-    arrays = rgb, weight, _resized(np.log(depth), size)[sample], _resized(trust, size)[sample]
+    trust = np.where(found.measured, 1, GUESS_TRUST) * (found.valid & ~transients & ~found.sky)
+    trust *= cv2.morphologyEx(np.log(found.depth), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) < 0.2
+    emptiness = SKY_TRUST * found.sky - SOLID * trust
+    arrays = rgb, weight, *(_resized(values, size)[_SAMPLE] for values in (found.depth, trust, emptiness))
     return Target(camera, *(torch.from_numpy(np.ascontiguousarray(array)).to(device) for array in arrays))
 
 

@@ -16,6 +16,7 @@ LOW = 0.6
 GROW = 3
 STRUCT = 0.6
 SPECK = 5
+MEASURED = 0.7
 DOUBT = 0.5
 SHARE0 = 0.3
 
@@ -36,7 +37,8 @@ def compare(found: DepthMap, picture: Picture) -> Comparison:
     error = np.sqrt((cv2.GaussianBlur(photo - render, (0, 0), 1.0) ** 2).mean(axis=2)) * judged
     limit = max(LEAST_ERROR, TOLERANCE * float(np.median(error[judged]))) if judged.any() else 1
     error *= 1 - STRUCT * _same_pattern(photo, render)
-    return Comparison(found.pinhole, picture.depth(), error / limit, judged)
+    error *= 1 - MEASURED * np.clip(2 * cv2.blur(found.measured.astype(np.float32), (5, 5)) - 1, 0, 1)
+    return Comparison(found.pinhole, np.where(picture.alpha > 0.5, picture.depth(), found.depth), error / limit, judged)
 
 
 def find_transients(own: Comparison, others: Sequence[Comparison]) -> np.ndarray:
