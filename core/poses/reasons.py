@@ -13,7 +13,7 @@ from .shots import PLAIN, Shot
 
 FEW_KEYPOINTS = 50
 STRONG_LINK = 100  # matches
-_ADVICE = "take more photos, a few steps apart, so that each shares most of its view with the next"
+_ADVICE = "take more photos, a few steps apart, so that each overlaps most of the next"
 
 
 def explain_left_out(
