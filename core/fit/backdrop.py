@@ -1,86 +1,120 @@
-"""The sky and far background: a dome of Gaussians around the scene, of which only the colours are learned."""
+"""The sky and far background: a dome of Gaussians around the scene, painted from the photos and not learned."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
 
+import cv2
 import numpy as np
 import torch
+from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from ...kernels.rasterize.inputs import SH_DC, Camera, Splats
-from ...kernels.rasterize.render import Usage, rasterize
-from ..scene.looks import with_look
-from .seeding import DomeSeeds
-from .sky import Dome
-from .table import Table
+from ..render.drawing import draw
+from .survey import DepthMap, Survey
+from .votes import median_vote
 
-COLOUR_RATE, FEATURE_RATE = 2e-2, 3e-2
-_PIXELS_PER_DEVIATION = 3  # the dome is smooth, so it is drawn this small and then enlarged
+_OVERLAP = 0.7  # a Gaussian's deviation, in spacings: under 1% of light gets through the gaps
+_SAME_SKY = 0.05  # two photos whose skies differ by less, where they overlap, were taken under one sky
+_ELEVATION_WEIGHT = 4.0  # a sky changes this many times faster upwards than sideways
+_FEATURE_RIDGE = 0.01
 
 
+@dataclass(frozen=True)
 class Backdrop:
-    def __init__(self, dome: Dome, seeds: DomeSeeds, feature_count: int, device: torch.device) -> None:
-        self._dome, self._seeds = dome, seeds
-        count, (x, y, z) = len(seeds.directions), seeds.directions.T
-        self._splats = Splats(
-            means=torch.from_numpy(dome.centre + dome.radius * seeds.directions),
-            quats_wxyz=torch.from_numpy(np.c_[1 + z, -y, x, 0 * z]),  # turns z to face outwards
-            log_scales=(dome.deviation(count) * torch.tensor([1, 1, 0.01])).log().repeat(count, 1),
-            opacity_logits=torch.full((count,), 6),
-            sh_dc=torch.from_numpy((self._continued(seeds.colours) - 0.5) / SH_DC),
-            sh_rest=torch.zeros(count, 0, 3),
-        ).map(lambda rows: rows.to(device, torch.float32))
-        features = torch.zeros(count, feature_count, device=device)
-        self._table = Table({"sh_dc": self._splats.sh_dc.clone(), "features": features})
-        self._usage = Usage()
+    splats: Splats  # D of them, on the CPU
+    skies: np.ndarray  # [D, V, 3]: each view's own sky, NaN where it shows none
 
-    def __len__(self) -> int:
-        return len(self._splats)
+    def behind(self, camera: Camera, found: DepthMap) -> np.ndarray:
+        """[h, w, 3] uint8, what the fit sees through the scene: a view's own sky, whatever the dome's weather."""
+        dome = draw(self.splats, camera.resized(*found.sky.shape[::-1])).rgb8()
+        if not found.sky.any():
+            return dome
+        near_sky = cv2.dilate(found.sky.astype(np.uint8), np.ones((15, 15), np.uint8))
+        return np.where(near_sky[..., None], found.smooth_sky().round().astype(np.uint8), dome)
 
-    def picture(self, camera: Camera, look: Tensor) -> Tensor:
-        """[h, w, 3]. The look may be cut short, to leave the features out."""
-        splats = replace(self._splats, sh_dc=self._table["sh_dc"])
-        splats = with_look(splats, self._table["features"][:, : len(look) - 4], look)
-        deviation = camera.fx * self._dome.deviation(len(self)) / self._dome.radius
-        width, height = (
-            min(side, int(side * _PIXELS_PER_DEVIATION / deviation) + 2) for side in (camera.width, camera.height)
-        )
-        small = replace(camera, world_to_camera=camera.world_to_camera.detach()).resized(width, height)
-        rgb = rasterize(splats, small, usage=self._usage).rgb
-        wide = _enlarging(width, camera.width, rgb.device) @ rgb
-        return (_enlarging(height, camera.height, rgb.device) @ wide.flatten(1)).unflatten(1, (-1, 3))
-
-    def descend(self, step: int, ease: float) -> None:
-        """Spend the gradients of the last picture."""
-        self._table.descend("sh_dc", COLOUR_RATE * ease, self._usage.visible, step)
-        self._table.descend("features", FEATURE_RATE * ease, self._usage.visible, step)
-
-    def completed(self) -> tuple[Splats, Tensor]:
-        """The splats and their features, on the CPU."""
-        learned = torch.cat([self._table["sh_dc"], self._table["features"]], dim=1).detach().cpu().numpy()
-        sh_dc, features = torch.from_numpy(self._continued(learned)).tensor_split([3], dim=1)
-        return replace(self._splats.map(Tensor.cpu), sh_dc=sh_dc), features
-
-    def state(self) -> dict[str, Tensor]:
-        return self._table.state("backdrop")
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        self._table.restore(state, "backdrop")
-
-    def _continued(self, values: np.ndarray) -> np.ndarray:
-        """[D, C] values, continued smoothly into the directions that no view saw, but not across the horizon."""
-        directions, values = self._seeds.directions, values.copy()
-        for part in (self._seeds.sky, ~self._seeds.sky):
-            known, unknown = part & self._seeds.seen, part & ~self._seeds.seen
-            if known.any():
-                weights = (1 - directions[unknown] @ directions[known].T + 1e-3) ** -2
-                values[unknown] = weights @ values[known] / weights.sum(axis=1, keepdims=True)
-        return values
+    def features_for(self, looks: Tensor) -> Tensor:
+        """[D, K]: the features with which the [V, 4 + K, 3] looks best give each view its own sky."""
+        colours, per_feature = SH_DC * self.splats.sh_dc + 0.5, looks[:, 4:]
+        plain = colours[:, None] + torch.einsum("dc,vce->dve", colours, looks[:, :3]) + looks[:, 3]
+        missing = torch.from_numpy(self.skies) - plain
+        seen = missing[..., 0].isfinite().float()
+        moments = torch.einsum("dv,vkl->dkl", seen, per_feature @ per_feature.mT)
+        ridge = _FEATURE_RIDGE * torch.eye(per_feature.shape[1])
+        features = torch.linalg.solve(moments + ridge, torch.einsum("dvc,vkc->dk", missing.nan_to_num(), per_feature))
+        directions = torch.nn.functional.normalize(self.splats.means - self.splats.means.mean(dim=0))
+        return torch.from_numpy(_continued(directions.numpy(), features.numpy(), seen.any(dim=1).numpy()))
 
 
-@lru_cache(maxsize=1024)
-def _enlarging(before: int, after: int, device: torch.device) -> Tensor:
-    """[after, before]: linear interpolation as a matrix, whose gradient is far quicker than `interpolate`'s."""
-    eye = torch.eye(before, device=device)
-    return torch.nn.functional.interpolate(eye[None], after, mode="linear")[0].T.contiguous()
+def paint_backdrop(found: Survey, count: int, reference: int | None) -> Backdrop:
+    """Out of doors it is the reference's sky over plain ground. Elsewhere it is whatever lies in each direction."""
+    directions = _spiral(count)
+    votes, skies = np.full((2, count, len(found.maps), 3), np.nan, np.float32)
+    for index, view in enumerate(found.maps):
+        seen, pixels, _ = view.pinhole.project(view.pinhole.centre + directions)
+        valid, sky = view.valid.flat[pixels], view.sky.flat[pixels]
+        votes[seen[valid], index] = cv2.blur(view.rgb, (15, 15)).reshape(-1, 3)[pixels[valid]] / 255
+        skies[seen[sky], index] = view.smooth_sky().reshape(-1, 3)[pixels[sky]] / 255
+
+    colours = median_vote(votes)
+    elevations = directions @ found.up
+    if found.outdoors and np.isfinite(skies).any():
+        ground = median_vote(colours[None, elevations < 0])[0]
+        colours = _one_sky(skies, reference)
+        stretched = directions + (_ELEVATION_WEIGHT - 1) * elevations[:, None] * found.up
+        colours = _continued(stretched, colours, np.isfinite(colours[:, 0]))
+        colours[elevations < -0.05] = np.nan_to_num(ground, nan=0.4)
+    else:
+        colours = _continued(directions, colours, np.isfinite(colours[:, 0]))
+    splats = replace(_dome(found, directions), sh_dc=torch.from_numpy((colours - 0.5) / SH_DC))
+    return Backdrop(splats.map(Tensor.float), skies)
+
+
+def _one_sky(skies: np.ndarray, reference: int | None) -> np.ndarray:
+    """[D, 3]: the reference's sky, widened by each view that continues it; NaN where none does."""
+    extents = np.isfinite(skies[..., 0]).sum(axis=0)
+    first = reference if reference is not None and extents[reference] >= 3 else int(extents.argmax())
+    mosaic, waiting = skies[:, first].copy(), set(range(len(extents))) - {first}
+    while waiting:
+        joining = {view for view in waiting if _difference(skies[:, view], mosaic) < _SAME_SKY}
+        if not joining:
+            break
+        mosaic = np.where(np.isnan(mosaic), median_vote(skies[:, sorted(joining)]), mosaic)
+        waiting -= joining
+    return mosaic
+
+
+def _difference(first: np.ndarray, second: np.ndarray) -> float:
+    shared = (first - second)[np.isfinite(first[:, 0] + second[:, 0])]
+    return float(np.sqrt((shared**2).mean())) if len(shared) >= 2 else np.inf
+
+
+def _continued(places: np.ndarray, values: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """[D, C] values at [D, 3] places, continued smoothly from those that are `known` to the rest."""
+    if not known.any():
+        return np.nan_to_num(values, nan=0.5)
+    weights = (cdist(places[~known], places[known], "sqeuclidean") + 0.02) ** -2
+    values = values.copy()
+    values[~known] = weights @ values[known] / weights.sum(axis=1, keepdims=True)
+    return values
+
+
+def _spiral(count: int) -> np.ndarray:
+    """[count, 3] float32 directions, evenly spread along Fibonacci's spiral."""
+    z = 1 - (2 * np.arange(count) + 1) / count
+    turn = np.pi * (3 - np.sqrt(5)) * np.arange(count)
+    return np.c_[np.sqrt(1 - z**2) * np.cos(turn), np.sqrt(1 - z**2) * np.sin(turn), z].astype(np.float32)
+
+
+def _dome(found: Survey, directions: np.ndarray) -> Splats:
+    """Grey, opaque discs that face the centre."""
+    count, (x, y, z) = len(directions), directions.T
+    spacing = found.sky_distance * (4 * np.pi / count / np.sin(np.pi / 3)) ** 0.5
+    centre = np.mean([view.pinhole.centre for view in found.maps], axis=0)
+    return Splats(
+        means=torch.from_numpy(centre + found.sky_distance * directions),
+        quats_wxyz=torch.from_numpy(np.c_[1 + z, -y, x, 0 * z]),
+        log_scales=(_OVERLAP * spacing * torch.tensor([1, 1, 0.01])).log().repeat(count, 1),
+        opacity_logits=torch.full((count,), 6),
+        sh_dc=torch.zeros(count, 3),
+        sh_rest=torch.zeros(count, 0, 3),
+    )

@@ -21,7 +21,6 @@ LAST_RATE = 0.3
 MIN_OPACITY = 0.02
 MAX_ELONGATION = 4.0  # of the longest axis to the second; needles look right from one side only
 MIN_SIZE, MAX_SIZE = 0.3, 0.1  # deviations: in pixels, and in distances from the camera
-FADE = 0.0
 FEATURE_DECAY = 0.02
 REST_DECAY = 0.0
 _SPLIT_OFFSET, _SPLIT_SHRINK = 0.75, 0.66  # along the longest axis; together they keep its variance
@@ -87,7 +86,7 @@ class Cloud:
         second = log_scales.sum(dim=1) - log_scales.amax(dim=1) - log_scales.amin(dim=1)
         ceiling = torch.minimum(second[:, None] + math.log(MAX_ELONGATION), log_distances + math.log(MAX_SIZE))
         log_scales.clamp_(max=ceiling).clamp_(min=log_distances + math.log(MIN_SIZE * self._pixel_angle))
-        self._table["opacity_logits"].sub_(FADE * (1 - progress)).clamp_(max=6)
+        self._table["opacity_logits"].clamp_(max=6)
         self._table["features"].mul_(1 - FEATURE_DECAY * LAST_RATE**progress)
         self._table["sh_rest"].mul_(1 - REST_DECAY * LAST_RATE**progress)
 

@@ -13,15 +13,17 @@ from ...kernels.rasterize.render import Usage, rasterize
 from ..render.drawing import Picture, draw
 from ..scene.views import Capture
 from ..workers import Workers
-from .backdrop import Backdrop
+from .backdrop import paint_backdrop
+from .carving import find_floaters
 from .cloud import Cloud
+from .comparing import compare, hear
 from .pinhole import reduced
-from .seeding import seed, seed_dome
+from .seeding import seed
 from .settings import FitSettings
 from .shots import Shots
 from .survey import SIDE, survey
-from .targets import Target, target_of
-from .transients import compare, find_transients
+from .targets import Target, Verdict, target_of
+from .transients import find_crowd, find_transients
 
 # Times are shares of the whole fit.
 FULL_SIZE_FROM = 0.4
@@ -31,10 +33,8 @@ POSES_FROM = 0.1
 GROWTH_FROM, GROWTH_UNTIL, REGROWTHS = 0.1, 0.7, 15
 REVIEWS = (0.01, 0.04, 0.1, 0.2, 0.3, 0.45, 0.65)  # of the transients
 DEPTH_WEIGHTS = (0.02, 0.004)  # at the first step and the last
-DROPOUT = 0.0
 REFERENCE_SHARE = 0.08
 MOST_FEATURES = 8
-NEAR = 0.3
 DOME_SHARE, MOST_DOME = 0.1, 2000  # of the budget, and in all
 _RESTRAIN_EVERY = 8  # steps
 
@@ -61,14 +61,15 @@ class Fit:
         self._survey = survey(capture, self._workers)
         feature_count = min(count // 4 + 1, MOST_FEATURES)
         pixel_angle = 1 / float(np.median([view.camera.fx for view in capture.views]))
-        sky = seed_dome(self._survey, min(int(DOME_SHARE * settings.gaussians), MOST_DOME))
-        self._backdrop = Backdrop(self._survey.dome, sky, feature_count, device)
-        budget = settings.gaussians - len(self._backdrop)
+        dome_count = min(int(DOME_SHARE * settings.gaussians), MOST_DOME)
+        self._backdrop = paint_backdrop(self._survey, dome_count, reference)
+        self._behind = [self._backdrop.behind(view.camera, found) for view, found in zip(self._views, self._survey.maps, strict=True)]
+        budget = settings.gaussians - dome_count
         seeds = seed(self._survey, budget)
         self._first_count = len(seeds.splats)
         self._cloud = Cloud(seeds, settings.degree_for(count), feature_count, pixel_angle, device)
         self._shots = Shots(count, reference, feature_count, self._survey.distance, device, settings.seed)
-        self._transients = [np.zeros_like(found.valid) for found in self._survey.maps]
+        self._verdicts = [Verdict(np.zeros_like(m.valid), np.zeros_like(m.depth)) for m in self._survey.maps]
         self._targets: dict[int, Target] = {}
         self._order = _viewing_order(count, reference, settings)
         self._reviews = {self._step_at(time) for time in REVIEWS}
@@ -89,49 +90,46 @@ class Fit:
             camera = self._shots.corrected(camera, view)
         look = self._look(view)
         splats = self._cloud.in_look(look)
-        if DROPOUT:
-            rate = DROPOUT * min(1, 2*progress)
-            gone = torch.rand(len(splats), generator=torch.Generator().manual_seed(step)) < rate
-            splats = replace(splats, opacity_logits=torch.where(gone, -30, splats.opacity_logits))
         rendering = rasterize(splats, camera, sh_degree=None if progress >= HARMONICS_FROM else 0, usage=usage)
         first, last = DEPTH_WEIGHTS
-        target.loss(rendering, self._backdrop.picture(camera, look), first + (last - first) * progress).backward()
+        target.loss(rendering, first + (last - first) * progress).backward()
 
         self._cloud.descend(usage, step + 1, progress)
-        self._backdrop.descend(step + 1, 0.3**progress)
         self._shots.descend(view, progress)
         if step in self._regrowths:
-            self._cloud.regrow(self._regrowths[step], self._too_near())
+            self._cloud.regrow(self._regrowths[step], self._floaters())
         if step % _RESTRAIN_EVERY == 0:
             self._cloud.restrain(progress)
         self.steps_done += 1
 
     def state(self) -> dict[str, Tensor]:
-        masks = {f"transients.{view}": torch.from_numpy(mask) for view, mask in enumerate(self._transients)}
-        return self._cloud.state() | self._backdrop.state() | self._shots.state() | masks | {"step": torch.tensor(self.steps_done)}
+        masks = {
+            f"{name}.{view}": torch.from_numpy(array)
+            for view, verdict in enumerate(self._verdicts)
+            for name, array in vars(verdict).items()
+        }
+        return self._cloud.state() | self._shots.state() | masks | {"step": torch.tensor(self.steps_done)}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         self._cloud.restore(state)
-        self._backdrop.restore(state)
         self._shots.restore(state)
-        self._transients = [state[f"transients.{view}"].numpy() for view in range(len(self._views))]
+        self._verdicts = [
+            Verdict(state[f"transients.{view}"].numpy(), state[f"doubt.{view}"].numpy())
+            for view in range(len(self._views))
+        ]
         self._targets.clear()
         self.steps_done = int(state["step"])
 
     @torch.no_grad()
     def result(self) -> Fitted:
         splats = self._cloud.splats().map(lambda rows: rows.detach().cpu())
-        if DROPOUT:
-            o = splats.opacity_logits.clone()
-            o[:] = (o[:].sigmoid() * (1 - DROPOUT)).logit()
-            splats = replace(splats, opacity_logits=o)
         cameras = [self._camera(view) for view in range(len(self._views))]
         masks = (
-            cv2.resize(mask.astype(np.float32), (camera.width, camera.height)) > 0.5
-            for mask, camera in zip(self._transients, cameras, strict=True)
+            cv2.resize(verdict.transients.astype(np.float32), (camera.width, camera.height)) > 0.5
+            for verdict, camera in zip(self._verdicts, cameras, strict=True)
         )
         features, looks = self._cloud.features.detach().cpu(), self._shots.looks.detach().cpu()
-        sky, sky_features = self._backdrop.completed()
+        sky, sky_features = self._backdrop.splats, self._backdrop.features_for(looks)
         sky = replace(sky, sh_rest=torch.zeros(len(sky), *splats.sh_rest.shape[1:]))
         splats = Splats(*map(torch.cat, zip(vars(splats).values(), vars(sky).values(), strict=True)))
         features = torch.cat([features, sky_features])
@@ -144,7 +142,7 @@ class Fit:
         if view not in self._targets:
             photo, found = self._views[view], self._survey.maps[view]
             side = max(photo.rgb.shape[:2]) / (1 if self.steps_done >= self._step_at(FULL_SIZE_FROM) else 2)
-            self._targets[view] = target_of(photo, found, self._transients[view], side, self._device)
+            self._targets[view] = target_of(photo, found, self._behind[view], self._verdicts[view], side, self.steps_done >= self._step_at(FULL_SIZE_FROM), self._device)
         return self._targets[view]
 
     def _look(self, view: int) -> Tensor:
@@ -155,7 +153,7 @@ class Fit:
     def _picture(self, view: int) -> Picture:
         camera, look = reduced(self._camera(view), SIDE), self._look(view)
         scene = draw(self._cloud.in_look(look), camera)
-        behind = self._backdrop.picture(camera, look).cpu().numpy()
+        behind = self._behind[view] / np.float32(255)
         return replace(scene, rgb=scene.rgb + (1 - scene.alpha[..., None]) * behind)
 
     @torch.no_grad()
@@ -168,23 +166,24 @@ class Fit:
     @torch.no_grad()
     def _review_transients(self) -> None:
         comparisons = [
-            compare(found, self._picture(view))
+            compare(found, self._picture(view), self._survey.up)
             for view, found in enumerate(self._survey.maps)
         ]
 
-        def judge(view: int) -> np.ndarray:
-            return find_transients(comparisons[view], [comparisons[other] for other in self._survey.neighbours[view]])
+        def judge(view: int) -> Verdict:
+            own = comparisons[view]
+            testimony = hear(own, [comparisons[other] for other in self._survey.neighbours[view]])
+            transients = find_transients(own.error, testimony)
+            if self._survey.outdoors:
+                transients |= find_crowd(own.found.rgb, own.found.pinhole.elevations(self._survey.up), testimony.doubt)
+            return Verdict(transients, testimony.doubt)
 
-        self._transients = list(self._workers.map(judge, range(len(comparisons))))
+        self._verdicts = list(self._workers.map(judge, range(len(comparisons))))
 
     @torch.no_grad()
-    def _too_near(self) -> Tensor:
+    def _floaters(self) -> Tensor:
         means = self._cloud.splats().means.cpu().numpy()
-        near = np.zeros(len(means), bool)
-        for found in self._survey.maps:
-            seen, pixels, depths = found.pinhole.project(means)
-            near[seen[depths < NEAR * found.depth.flat[pixels]]] = True
-        return torch.from_numpy(near).to(self._device)
+        return torch.from_numpy(find_floaters(means, self._survey.maps, [v.transients for v in self._verdicts])).to(self._device)
 
 
 def _viewing_order(count: int, reference: int | None, settings: FitSettings) -> np.ndarray:

@@ -30,6 +30,11 @@ class Pinhole:
         pixels = np.dstack([columns, rows, np.ones_like(rows)])
         return pixels @ (np.linalg.inv(self.intrinsics).T @ self.rotation)
 
+    def elevations(self, up: np.ndarray) -> np.ndarray:
+        """[h, w]: the sine of each pixel's angle above the horizon."""
+        rays = self.rays()
+        return rays @ up / np.linalg.norm(rays, axis=2)
+
     def project(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For [P, 3] points: the indices of those in view, their pixels' flat indices, and their depths."""
         x, y, depth = (self.intrinsics @ self.rotation) @ (points - self.centre).T
@@ -38,6 +43,11 @@ class Pinhole:
         columns = np.minimum((x[seen] / depth[seen]).astype(np.intp), width - 1)
         rows = np.minimum((y[seen] / depth[seen]).astype(np.intp), height - 1)
         return seen, rows * width + columns, depth[seen]
+
+    def locate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For [h, w, 3] points: their [h, w, 2] places as cv2.remap takes them, and their [h, w] depths."""
+        projected = (points - self.centre) @ (self.intrinsics @ self.rotation).T
+        return projected[..., :2] / np.maximum(projected[..., 2:], 1e-9) - 0.5, projected[..., 2]
 
 
 def reduced(camera: Camera, long_side: float) -> Camera:

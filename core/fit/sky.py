@@ -1,38 +1,18 @@
-"""The sky: finding it in a photo, and the dome of Gaussians that stands for it."""
-
-from dataclasses import dataclass
+"""Finding the sky in a photo."""
 
 import cv2
 import numpy as np
 
 _EDGE = 3.5  # grey levels per pixel; clouds are softer, and a roof against the sky is harder
-_OVERLAP = 0.7  # a dome Gaussian's deviation, in spacings: under 1% of light gets through the gaps
-
-
-@dataclass(frozen=True)
-class Dome:
-    centre: np.ndarray  # [3]
-    radius: float
-    up: np.ndarray  # [3]
-
-    def directions(self, count: int) -> np.ndarray:
-        """[count, 3] float32, evenly spread along a Fibonacci spiral."""
-        z = 1 - (2 * np.arange(count) + 1) / count
-        turn = np.pi * (3 - np.sqrt(5)) * np.arange(count)
-        return np.c_[np.sqrt(1 - z**2) * np.cos(turn), np.sqrt(1 - z**2) * np.sin(turn), z].astype(np.float32)
-
-    def deviation(self, count: int) -> float:
-        return _OVERLAP * self.radius * float(np.sqrt(4 * np.pi / count / np.sin(np.pi / 3)))
 
 
 def find_sky(
-    rgb: np.ndarray, valid: np.ndarray, rays: np.ndarray, up: np.ndarray, measured: np.ndarray
+    rgb: np.ndarray, valid: np.ndarray, elevation: np.ndarray, measured: np.ndarray
 ) -> np.ndarray:
     """[h, w] bool: smooth areas above the horizon, in a sky's colours, with nothing solid over them.
 
-    `rays` [h, w, 3] are in the world, and `measured` marks the pixels whose depth is known.
+    `measured` marks the pixels whose depth is known.
     """
-    elevation = rays @ up / np.linalg.norm(rays, axis=2)
     colours = rgb.astype(np.float32)
     slopes = np.hypot(*(cv2.Sobel(colours, -1, *order, scale=1 / 8) for order in ((1, 0), (0, 1)))).max(axis=2)
     smooth = ((slopes < _EDGE) & (elevation > 0) & valid).astype(np.uint8)
@@ -55,7 +35,7 @@ def find_sky(
         return np.zeros_like(valid)
 
     # Clouds cut the smooth areas up. Flooding from both sides finds the one edge that is harder: the skyline.
-    solid = cv2.erode(measured.astype(np.uint8), np.ones((7, 7), np.uint8)) > 0
+    solid = cv2.erode(measured.astype(np.uint8), np.ones((7, 7), np.uint8)) > smooth
     solid |= (elevation < 0) | (cv2.medianBlur(slopes, 5) > 3 * _EDGE)
     markers = np.pad(np.where(is_sky[labels], 1, 2 * solid).astype(np.int32), 1)
     flooded = cv2.watershed(np.pad(rgb, ((1, 1), (1, 1), (0, 0)), "edge"), markers)

@@ -12,15 +12,16 @@ from ..scene.views import Capture, View
 from ..workers import Workers
 from .floor import find_floor
 from .pinhole import Pinhole, reduced
-from .sky import Dome, find_sky
+from .sky import find_sky
 from .stereo import Eye, choose_neighbours, confirmed, fill_in, sweep, transferred
 
 SIDE = 256  # of the depth maps
 ROUNDS = 2
 COMPARED = 4  # neighbours that a view's sweep looks at
 _AMPLE = 0.6  # the share of a view's pixels that, once measured, spares it another round
+_LEAST_SKY = 0.03  # of the picture, in three views out of ten
 _FEW = 8  # points that say nothing of a surface
-_DOME_DISTANCE = 30  # in scene sizes: too far for parallax, yet inside viewers' far planes
+_SKY_DISTANCE = 30  # in scene sizes: too far for parallax, yet inside viewers' far planes
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,21 @@ class DepthMap:
         """[h, w, 3]"""
         return self.pinhole.centre + self.pinhole.rays() * self.depth[..., None]
 
+    def smooth_sky(self) -> np.ndarray:
+        """[h, w, 3] float32 in 0..255: the sky's broad colours, continued behind everything else."""
+        open_sky = cv2.erode(self.sky.astype(np.uint8), np.ones((5, 5), np.uint8))
+        known = open_sky if open_sky.any() else self.sky
+        return cv2.GaussianBlur(fill_in(self.rgb.astype(np.float32), known.astype(np.float32)), (0, 0), 3)
+
 
 @dataclass(frozen=True)
 class Survey:
     maps: tuple[DepthMap, ...]  # one per view
     neighbours: tuple[list[int], ...]  # for each view, others that show the same, the best first
     distance: float  # the usual depth
-    dome: Dome
+    sky_distance: float
+    up: np.ndarray  # [3]
+    outdoors: bool  # if not, no view has any sky
 
 
 def survey(capture: Capture, workers: Workers) -> Survey:
@@ -52,21 +61,31 @@ def survey(capture: Capture, workers: Workers) -> Survey:
     centres = np.array([eye.pinhole.centre for eye in eyes])
     size = distance + float(np.linalg.norm(centres - centres.mean(axis=0), axis=1).max())
     up = up_direction([view.camera for view in capture.views]).astype(np.float32)
-    dome = Dome(centres.mean(axis=0), _DOME_DISTANCE * size, up)
+    sky_distance = _SKY_DISTANCE * size
 
     measured, neighbours = _measure(eyes, distance, workers)
     floor = find_floor(capture.points, centres, up, distance)
 
+    def sky_of(index: int) -> np.ndarray:
+        eye = eyes[index]
+        return find_sky(eye.rgb, eye.valid, eye.pinhole.elevations(up), measured[index] > 0)
+
+    skies = list(workers.map(sky_of, range(len(eyes))))
+    # In a room, a white wall passes for sky in a view or two.
+    print("SKY", np.quantile([sky.mean() for sky in skies], [.3,.5,.7,.9]).round(3))
+    outdoors = bool(np.quantile([sky.mean() for sky in skies], 0.7) > _LEAST_SKY)
+
     def complete(index: int) -> DepthMap:
-        eye, known, rays = eyes[index], measured[index] > 0, eyes[index].pinhole.rays()
-        sky = find_sky(eye.rgb, eye.valid, rays, up, known)
-        known &= ~sky
+        eye, sky = eyes[index], skies[index] & outdoors
+        known = (measured[index] > 0) & ~sky
         nearness = _interpolated(measured[index] * known, distance)
         if floor:
-            nearness = np.where(known, nearness, np.maximum(nearness, floor.nearness(eye.pinhole.centre, rays)))
-        return DepthMap(eye.pinhole, eye.rgb, eye.valid, 1 / np.maximum(nearness, 2 / dome.radius), known, sky)
+            on_floor = floor.nearness(eye.pinhole.centre, eye.pinhole.rays())
+            nearness = np.where(known, nearness, np.maximum(nearness, on_floor))
+        return DepthMap(eye.pinhole, eye.rgb, eye.valid, 1 / np.maximum(nearness, 2 / sky_distance), known, sky)
 
-    return Survey(tuple(workers.map(complete, range(len(eyes)))), tuple(neighbours), distance, dome)
+    maps = tuple(workers.map(complete, range(len(eyes))))
+    return Survey(maps, tuple(neighbours), distance, sky_distance, up, outdoors)
 
 
 def _measure(eyes: Sequence[Eye], distance: float, workers: Workers) -> tuple[list[np.ndarray], list[list[int]]]:

@@ -12,62 +12,72 @@ from ...kernels.rasterize.outputs import Rendering
 from ...kernels.training.loss import photometric_loss
 from ..scene.views import View
 from .pinhole import reduced
-from .stereo import fill_in
 from .survey import DepthMap
 
+# Weights of pixels. A transient keeps a little, so that a wall mistaken for one is still learned in time.
+TRANSIENT_WEIGHT, DOUBT_WEIGHT, SKY_WEIGHT = 0.1, 0.5, 0.3
+GUESS_TRUST = 0.1  # in an interpolated depth, beside 1 in a measured one
+DEPTH_SCALE = 0.03  # relative errors of depth beyond this are taken for the stereo's, and pull ever less
+FULL_SKY_COST, HOLE_COST = 0.1, 0.02  # of opacity in the sky, and of its lack anywhere else
 SSIM_SHARE = 0.2
-TRANSIENT_WEIGHT = 0.1
-SKY_WEIGHT = 0.3
-GUESS_TRUST = 0.1
-SKY_TRUST = 0.05
-SOLID = 0.03
-DEPTH_SCALE = 0.03
-_SAMPLE = np.s_[1::3, 1::3]  # depth is smooth, so a sample of the pixels serves
+_PLAIN = 21  # pixels of a depth map: the median filter that removes a crowd's detail
+_SAMPLE = np.s_[::3, ::3]  # depth is smooth, so some of the pixels serve
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What not to believe of a photo, at its depth map's size."""
+
+    transients: np.ndarray  # [h, w] bool
+    doubt: np.ndarray  # [h, w] float32 in 0..1: detail that no other photo shows
 
 
 @dataclass(frozen=True)
 class Target:
     camera: Camera
     rgb: Tensor  # [h, w, 3] uint8
+    behind: Tensor  # [h, w, 3] uint8: what shows wherever the scene is not opaque
     weight: Tensor  # [h, w] float32
-    depth: Tensor  # [h / stride, w / stride]
-    depth_trust: Tensor  # likewise
-    emptiness: Tensor  # likewise: the cost of being opaque, negative where something solid is
+    depth: Tensor  # at the sampled pixels, as are the next two
+    depth_trust: Tensor
+    opacity_cost: Tensor
 
-    def loss(self, rendering: Rendering, backdrop: Tensor, depth_weight: float) -> Tensor:
-        """`backdrop` [h, w, 3] shows wherever the rendering is not opaque."""
-        rgb = torch.addcmul(rendering.rgb, torch.stack([1 - rendering.alpha] * 3, dim=2), backdrop)
-        loss = photometric_loss(rgb, self.rgb.float().mul_(1 / 255), self.weight, SSIM_SHARE)
-        alpha, depth = (image[_SAMPLE] for image in (rendering.alpha, rendering.depth))
-        error = ((depth + 1e-3 * self.depth) / (alpha + 1e-3) / self.depth).log()
-        shape = depth_weight * self.depth_trust * (error / DEPTH_SCALE).square().add(1).log().mul(DEPTH_SCALE)
-        return loss + (shape + self.emptiness * alpha).mean()
+    def loss(self, rendering: Rendering, depth_weight: float) -> Tensor:
+        clear = torch.stack([(1 - rendering.alpha) / 255] * 3, dim=2)  # far quicker than broadcasting
+        rgb = torch.addcmul(rendering.rgb, clear, self.behind.float())
+        loss = photometric_loss(rgb, self.rgb.float().div_(255), self.weight, SSIM_SHARE)
+        alpha, depth = rendering.alpha[_SAMPLE], rendering.depth[_SAMPLE]
+        error = ((depth / self.depth + 1e-3) / (alpha + 1e-3)).log()
+        misfit = depth_weight * DEPTH_SCALE * (error / DEPTH_SCALE).square().log1p()
+        return loss + (self.depth_trust * misfit + self.opacity_cost * alpha).mean()
 
 
 def target_of(
-    view: View, found: DepthMap, transients: np.ndarray, long_side: float, device: torch.device
+    view: View, found: DepthMap, behind: np.ndarray, verdict: Verdict, long_side: float, final: bool, device: torch.device
 ) -> Target:
-    """`transients` is [h, w] bool, of the depth map's size."""
+    """`behind` is [h, w, 3] uint8, at the depth map's size."""
     camera = reduced(view.camera, long_side)
     size = camera.width, camera.height
+
+    def resized(values: np.ndarray) -> np.ndarray:
+        return cv2.resize(values.astype(np.float32), size)
+
     rgb = cv2.resize(view.rgb, size, interpolation=cv2.INTER_AREA)
-    weight = 1 - (1 - TRANSIENT_WEIGHT) * (_resized(transients, size) > 0.5).astype(np.float32)
+    weight = 1 - (1 if final else 1 - TRANSIENT_WEIGHT) * resized(verdict.transients)
+    # A crowd that is in every photo leaves no clear view to compare with. Its detail is dropped instead.
+    plain = cv2.GaussianBlur(cv2.medianBlur(found.rgb, _PLAIN), (0, 0), 2)
+    # Clouds are in one photo only, and are no reason to put anything in the sky.
+    open_sky = cv2.erode(found.sky.astype(np.uint8), np.ones((3, 3), np.uint8))
+    for where, colours, kept in ((verdict.doubt, plain, DOUBT_WEIGHT), (open_sky, behind, SKY_WEIGHT)):
+        share = resized(where)
+        rgb = cv2.blendLinear(cv2.resize(colours, size), rgb, share, 1 - share)
+        weight *= 1 - (1 - kept) * share
     if view.valid is not None:
         weight *= cv2.resize(view.valid.astype(np.float32), size, interpolation=cv2.INTER_AREA) > 0.99
-    if found.sky.any():
-        # Clouds are in one photo only. Away from the skyline, the sky counts for its broad colours alone.
-        open_sky = cv2.erode(found.sky.astype(np.uint8), np.ones((5, 5), np.uint8)).astype(np.float32)
-        smooth = cv2.GaussianBlur(fill_in(found.rgb.astype(np.float32), open_sky), (0, 0), 6)
-        share = _resized(open_sky, size)
-        rgb = cv2.blendLinear(_resized(smooth, size).round().astype(np.uint8), rgb, share, 1 - share)
-        weight *= 1 - (1 - SKY_WEIGHT) * share
 
-    trust = np.where(found.measured, 1, GUESS_TRUST) * (found.valid & ~transients & ~found.sky)
-    trust *= cv2.morphologyEx(np.log(found.depth), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) < 0.2
-    emptiness = SKY_TRUST * found.sky - SOLID * trust
-    arrays = rgb, weight, *(_resized(values, size)[_SAMPLE] for values in (found.depth, trust, emptiness))
+    solid = found.valid & ~found.sky & ~verdict.transients
+    even = cv2.morphologyEx(np.log(found.depth), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) < 0.2
+    trust = np.where(found.measured, 1, GUESS_TRUST) * solid * even
+    shape = (resized(values)[_SAMPLE] for values in (found.depth, trust, FULL_SKY_COST * found.sky - HOLE_COST * solid))
+    arrays = rgb, cv2.resize(behind, size), weight, *shape
     return Target(camera, *(torch.from_numpy(np.ascontiguousarray(array)).to(device) for array in arrays))
-
-
-def _resized(values: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    return cv2.resize(values.astype(np.float32), size)
