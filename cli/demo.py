@@ -3,23 +3,31 @@
 from pathlib import Path
 
 from ..core.errors import Chroma3dError
-from ..pipelines.demo import run_demo
+from ..pipelines import ReconstructSettings
+from ..pipelines.demo import DemoResult, harmonize_harbour, reconstruct_square
 from . import console
 
 
 def main() -> None:
+    folder, settings = Path("demo"), ReconstructSettings(quality="draft", overwrite=True, progress=True)
     try:
-        result = run_demo(Path("demo"), progress=True)
+        harbour = harmonize_harbour(folder, progress=True)
+        _report(harbour, "photos that disagree", "harmonized them")
+        square = reconstruct_square(folder, settings)
+        _report(square, "crowded photos that disagree", "reconstructed them")
     except Chroma3dError as error:
         console.error(str(error))
         raise SystemExit(1) from None
-    console.line(
-        f"Drew photos that disagree in {result.photos}, and harmonized them into {result.harmonized}"
-    )
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    console.line(f"Open {harbour.picture} and {square.picture}")
+
+
+def _report(result: DemoResult, drawn: str, done: str) -> None:
+    console.line(f"Drew {drawn} in {result.photos}, and {done} into {result.out}")
     console.line(
         f"PSNR against the true scene: {result.psnr_before:.1f} dB before, {result.psnr_after:.1f} dB after"
     )
-    console.line(f"Open {result.picture}")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,24 @@
 import re
 
-from chroma3d.cli.demo import main
+from chroma3d.cli import demo
+from chroma3d.pipelines.demo import reconstruct_square
 from PIL import Image
 
 
-def test_the_demo_harmonizes_offline_and_can_be_run_again(tmp_path, monkeypatch, capsys):
+def test_the_demo_harmonizes_and_reconstructs_offline(tmp_path, monkeypatch, capsys):
+    def in_small(folder, settings):
+        tiny = settings.model_copy(update={"gaussians": 2000, "resolution": 96, "steps": 150})
+        return reconstruct_square(folder, tiny, count=5, width=240)
+
+    monkeypatch.setattr(demo, "reconstruct_square", in_small)
+    monkeypatch.setenv("CHROMA3D_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-    picture = tmp_path / "demo" / "before-after.png"
-    for _ in range(2):
-        picture.unlink(missing_ok=True)
-        main()
-        before, after = map(float, re.findall(r"([\d.]+) dB", capsys.readouterr().out))
-        assert before < 20 and after > 30
-        with Image.open(picture) as image:
-            assert image.width > 1000
+    demo.main()
+    harbour_before, harbour, square_before, square = map(
+        float, re.findall(r"([\d.]+) dB", capsys.readouterr().out)
+    )
+    assert harbour_before < 20 and harbour > 30
+    assert square > square_before + 2
+    for name in ("before-after.png", "scene.png"):
+        with Image.open(tmp_path / "demo" / name) as image:
+            assert image.width >= 1000

@@ -1,0 +1,84 @@
+import signal
+
+import pytest
+from chroma3d.core.fit.fitting import Fit
+from chroma3d.core.running import stepping
+from reconstructing import reconstruct, refused
+from shoots import save, snapshot
+from square import names_of, shots_of, write_workspace
+
+SHOTS = shots_of(4, 160, 120)[:3]
+NAMES = names_of(SHOTS)
+STEPS = 24
+
+
+class PowerCutError(Exception):
+    pass
+
+
+def power_cut():
+    raise PowerCutError
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.fixture
+def job(tmp_path):
+    return [write_workspace(tmp_path / "town", SHOTS), "--ref", NAMES[0], "--out", tmp_path / "scene"]
+
+
+@pytest.fixture
+def strike(monkeypatch):
+    """`strike[n] = action` has it happen once, just before step n + 1."""
+    actions, step = {}, Fit.step
+
+    def struck(fit):
+        actions.pop(fit.steps_done, lambda: None)()
+        step(fit)
+
+    monkeypatch.setattr(Fit, "step", struck)
+    return actions
+
+
+def test_a_fit_that_was_interrupted_and_then_killed_ends_as_if_left_alone(job, tmp_path, strike, monkeypatch):
+    reconstruct(*job, "--out", tmp_path / "whole", steps=STEPS)
+    strike[6] = ctrl_c
+    assert "the same command finishes the job" in reconstruct(*job, steps=STEPS, expect=130).stderr
+    assert not (tmp_path / "scene/scene.ply").exists()
+    strike[15] = power_cut
+    monkeypatch.setattr(stepping, "SAVE_EVERY_SECONDS", 0)
+    with pytest.raises(PowerCutError):
+        reconstruct(*job, steps=STEPS)
+    assert "resumed at step 15 of" in reconstruct(*job, steps=STEPS).stderr
+    assert (tmp_path / "scene/scene.ply").read_bytes() == (tmp_path / "whole/scene.ply").read_bytes()
+    assert not list(tmp_path.rglob("*checkpoint*"))
+
+
+def test_a_checkpoint_is_never_mixed_with_other_settings_or_photos(job, tmp_path, strike):
+    strike[1] = ctrl_c
+    reconstruct(*job, expect=130)
+    for change in (["--gaussians", 900], ["--seed", 1], ["--ref", NAMES[1]], ["--exclude", NAMES[2]]):
+        assert "unfinished fit of other photos or settings" in refused(tmp_path, *job, *change)
+    save(tmp_path / "town/images" / NAMES[2], SHOTS[2].rgb // 2)
+    assert "unfinished fit of other photos or settings" in refused(tmp_path, *job)
+    notes = reconstruct(*job, "--overwrite").stderr
+    assert "started again" in notes and "resumed" not in notes
+
+
+def test_an_older_scene_stays_whole_until_its_replacement_is_done(job, tmp_path, strike):
+    reconstruct(*job)
+    old = snapshot(tmp_path / "scene")
+    strike[1] = ctrl_c
+    reconstruct(*job, "--overwrite", steps=5, expect=130)
+    assert old.items() < snapshot(tmp_path / "scene").items()
+    assert "resumed at step 2 of" in reconstruct(*job, "--overwrite", steps=5).stderr
+    assert snapshot(tmp_path / "scene").keys() == old.keys()
+
+
+def test_a_second_run_may_not_write_the_same_scene(job, tmp_path, strike):
+    lines = []
+    strike[1] = lambda: lines.append(refused(tmp_path / "town", *job))
+    reconstruct(*job)
+    assert "another run is writing here" in lines[0]
