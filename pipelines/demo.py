@@ -89,7 +89,9 @@ def reconstruct_square(
     before = [read_photo(photos / name).rgb for name in scene.cameras]
     after = [draw(scene.splats, camera).rgb8() for camera in scene.cameras.values()]
     shown = np.linspace(0, len(before) - 1, _COLUMNS).round().astype(int)
-    outward = smooth_loop(list(scene.cameras.values()), 1.0, size, frames=4 * _COLUMNS, rate=1)[1 : 2 * _COLUMNS : 2]
+    outward = smooth_loop(list(scene.cameras.values()), 1.0, size, frames=4 * _COLUMNS, rate=1)[
+        1 : 2 * _COLUMNS : 2
+    ]
     panels = {
         f"Before: {_COLUMNS} of {count} photos, with no poses and no masks": np.hstack(
             [before[i] for i in shown]

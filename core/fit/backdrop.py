@@ -1,4 +1,4 @@
-"""The sky and far background: a dome of Gaussians around the scene, painted from the photos and not learned."""
+"""The sky and far background: a dome of Gaussians around the scene, painted from the photos."""
 
 from dataclasses import dataclass, replace
 
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ...kernels.rasterize.inputs import SH_DC, Camera, Splats
 from ..render.drawing import draw
+from .filling import median_vote
 from .survey import DepthMap, Survey
-from .votes import median_vote
 
-_OVERLAP = 0.7  # a Gaussian's deviation, in spacings: under 1% of light gets through the gaps
+_OVERLAP = 0.85  # a Gaussian's deviation, in spacings: hardly any light gets through the gaps
 _SAME_SKY = 0.05  # two photos whose skies differ by less, where they overlap, were taken under one sky
 _ELEVATION_WEIGHT = 4.0  # a sky changes this many times faster upwards than sideways
 _FEATURE_RIDGE = 0.01
@@ -25,7 +25,7 @@ class Backdrop:
     skies: np.ndarray  # [D, V, 3]: each view's own sky, NaN where it shows none
 
     def behind(self, camera: Camera, found: DepthMap) -> np.ndarray:
-        """[h, w, 3] uint8, what the fit sees through the scene: a view's own sky, whatever the dome's weather."""
+        """[h, w, 3] uint8, what the fit sees through the scene: the dome, but under the view's own sky."""
         dome = draw(self.splats, camera.resized(*found.sky.shape[::-1])).rgb8()
         if not found.sky.any():
             return dome
@@ -40,13 +40,20 @@ class Backdrop:
         seen = missing[..., 0].isfinite().float()
         moments = torch.einsum("dv,vkl->dkl", seen, per_feature @ per_feature.mT)
         ridge = _FEATURE_RIDGE * torch.eye(per_feature.shape[1])
-        features = torch.linalg.solve(moments + ridge, torch.einsum("dvc,vkc->dk", missing.nan_to_num(), per_feature))
+        features = torch.linalg.solve(
+            moments + ridge, torch.einsum("dvc,vkc->dk", missing.nan_to_num(), per_feature)
+        )
         directions = torch.nn.functional.normalize(self.splats.means - self.splats.means.mean(dim=0))
         return torch.from_numpy(_continued(directions.numpy(), features.numpy(), seen.any(dim=1).numpy()))
 
 
+def dome_size(budget: int) -> int:
+    """At the most, its Gaussians are five degrees apart."""
+    return min(budget // 10, 2000)
+
+
 def paint_backdrop(found: Survey, count: int, reference: int | None) -> Backdrop:
-    """Out of doors it is the reference's sky over plain ground. Elsewhere it is whatever lies in each direction."""
+    """Out of doors, the reference's sky over plain ground. Elsewhere, whatever lies in each direction."""
     directions = _spiral(count)
     votes, skies = np.full((2, count, len(found.maps), 3), np.nan, np.float32)
     for index, view in enumerate(found.maps):

@@ -11,7 +11,9 @@ NEAR = 0.3  # of the way from a camera to its surface
 _ON_SURFACE = 0.05  # relative difference of depth
 
 
-def find_floaters(means: np.ndarray, maps: Sequence[DepthMap], transients: Sequence[np.ndarray]) -> np.ndarray:
+def find_floaters(
+    means: np.ndarray, maps: Sequence[DepthMap], transients: Sequence[np.ndarray]
+) -> np.ndarray:
     """[G] bool: those that only transients show, and those that are right before a camera or in its sky
     in more views than have measured a surface there."""
     against, shown = np.zeros(len(means), np.int32), np.zeros(len(means), bool)

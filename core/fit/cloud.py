@@ -9,21 +9,29 @@ from torch import Tensor
 from ...kernels.rasterize.inputs import Splats
 from ...kernels.rasterize.outputs import Usage
 from ..scene.looks import with_look
+from .schedule import between
 from .seeding import Seeds
 from .table import Table
 
-# Adam's rates. A mean's is in radians as seen from its camera, so near and far ones move alike in the picture.
-MEAN_RATES = (4e-4, 2e-5)  # at the first step and the last
-QUAT_RATE, SCALE_RATE, OPACITY_RATE = 3e-3, 1e-2, 5e-2
-COLOUR_RATE, HARMONICS_RATE, FEATURE_RATE = 1e-2, 5e-4, 1e-2
-LAST_RATE = 0.3
-
+# Adam's rates, at the first step and the last. A place is a mean over its distance from the camera that
+# seeded it, so near and far Gaussians move alike in the picture.
+RATES = {
+    "places": (4e-4, 2e-5),
+    "quats_wxyz": (3e-3, 1e-3),
+    "log_scales": (1e-2, 3e-3),
+    "opacity_logits": (5e-2, 1.5e-2),
+    "sh_dc": (1e-2, 3e-3),
+    "sh_rest": (5e-4, 1.5e-4),
+    "features": (1e-2, 3e-3),
+}
+FEATURE_DECAYS = (0.02, 0.006)  # so that what the reference does not see has the other views' mean look
 MIN_OPACITY = 0.02
 MAX_ELONGATION = 4.0  # of the longest axis to the second; needles look right from one side only
 MIN_SIZE, MAX_SIZE = 0.3, 0.1  # deviations: in pixels, and in distances from the camera
-FEATURE_DECAY = 0.02
-REST_DECAY = 0.0
+_MAX_LOGIT = 6  # beyond it, opacity would have no gradient to come back by
+_RESTRAIN_EVERY = 8  # steps
 _SPLIT_OFFSET, _SPLIT_SHRINK = 0.75, 0.66  # along the longest axis; together they keep its variance
+_SPLIT_NARROWING, _SPLIT_OPACITY = 0.9, 0.75  # so that two overlapping halves cover what the whole did
 
 
 class Cloud:
@@ -44,7 +52,9 @@ class Cloud:
                 "features": splats.sh_dc.new_zeros(count, feature_count),
             }
         )
-        self._tally = splats.sh_dc.new_zeros(3, count)  # since the last regrowth: pull, sightings, coverage
+        self._tally = splats.sh_dc.new_zeros(
+            2, count
+        )  # since the last regrowth: pull in the picture, and sightings
 
     def __len__(self) -> int:
         return len(self._table)
@@ -55,7 +65,9 @@ class Cloud:
 
     def splats(self) -> Splats:
         names = ("quats_wxyz", "log_scales", "opacity_logits", "sh_dc", "sh_rest")
-        return Splats(self._table["places"] * self._distances[:, None], *(self._table[name] for name in names))
+        return Splats(
+            self._table["places"] * self._distances[:, None], *(self._table[name] for name in names)
+        )
 
     def in_look(self, look: Tensor) -> Splats:
         """The look may be cut short, to leave the features out."""
@@ -63,38 +75,25 @@ class Cloud:
 
     def descend(self, usage: Usage, step: int, progress: float) -> None:
         """Spend the gradients of the view that filled `usage`."""
-        first, last = MEAN_RATES
-        ease = LAST_RATE**progress
-        for name, rate in (
-            ("places", first * (last / first) ** progress),
-            ("quats_wxyz", QUAT_RATE * ease),
-            ("log_scales", SCALE_RATE * ease),
-            ("opacity_logits", OPACITY_RATE * ease),
-            ("sh_dc", COLOUR_RATE * ease),
-            ("sh_rest", HARMONICS_RATE * ease),
-            ("features", FEATURE_RATE * ease),
-        ):
-            self._table.descend(name, rate, usage.visible, step)
-        for total, amount in zip(self._tally, (usage.screen_gradient, usage.visible, usage.coverage), strict=True):
-            total += amount
+        for name, ends in RATES.items():
+            self._table.descend(name, between(ends, progress), usage.visible, step)
+        self._tally[0] += usage.screen_gradient
+        self._tally[1] += usage.visible
+        if step % _RESTRAIN_EVERY == 0:
+            self._restrain(progress)
+
+    def substantial(self) -> Tensor:
+        """[G] bool: not too faint to matter."""
+        return self._table["opacity_logits"].detach().sigmoid() > MIN_OPACITY
+
+    def sighted(self) -> Tensor:
+        """[G] bool: drawn by some step since the last regrowth."""
+        return self._tally[1] > 0
 
     @torch.no_grad()
-    def restrain(self, progress: float) -> None:
-        """Keep shapes within limits, and let what the views do not insist on fade."""
-        log_scales = self._table["log_scales"]
-        log_distances = self._distances[:, None].log()
-        second = log_scales.sum(dim=1) - log_scales.amax(dim=1) - log_scales.amin(dim=1)
-        ceiling = torch.minimum(second[:, None] + math.log(MAX_ELONGATION), log_distances + math.log(MAX_SIZE))
-        log_scales.clamp_(max=ceiling).clamp_(min=log_distances + math.log(MIN_SIZE * self._pixel_angle))
-        self._table["opacity_logits"].clamp_(max=6)
-        self._table["features"].mul_(1 - FEATURE_DECAY * LAST_RATE**progress)
-        self._table["sh_rest"].mul_(1 - REST_DECAY * LAST_RATE**progress)
-
-    @torch.no_grad()
-    def regrow(self, count: int, unwanted: Tensor) -> None:
-        """Drop the faint and the [G] `unwanted`, then split those most pulled at until there are `count`."""
-        pull, sightings, _ = self._tally
-        alive = (self._table["opacity_logits"].sigmoid() > MIN_OPACITY) & ~unwanted
+    def regrow(self, count: int, alive: Tensor) -> None:
+        """Keep the [G] bool `alive`, and split those most pulled at until there are `count`."""
+        pull, sightings = self._tally
         longest = self._table["log_scales"].amax(dim=1).exp() / self._distances
         need = pull / sightings.clamp(min=1) * (alive & (longest > 2 * MIN_SIZE * self._pixel_angle))
         kept = alive.nonzero()[:, 0]
@@ -103,12 +102,8 @@ class Cloud:
         rows = torch.cat([kept, kept[parents]])
         self._table.take(rows)
         self._distances = self._distances[rows]
-        self._tally = self._tally.new_zeros(3, len(rows))
+        self._tally = self._tally.new_zeros(2, len(rows))
         self._split(parents, torch.arange(len(kept), len(rows), device=rows.device))
-
-    def coverage(self) -> Tensor:
-        """[G]: the pixels that each has filled since the last regrowth, over all steps."""
-        return self._tally[2]
 
     def state(self) -> dict[str, Tensor]:
         return self._table.state("gaussians") | {"distances": self._distances, "tally": self._tally}
@@ -117,6 +112,18 @@ class Cloud:
         self._table.restore(state, "gaussians")
         device = self._tally.device
         self._distances, self._tally = (state[name].to(device, copy=True) for name in ("distances", "tally"))
+
+    @torch.no_grad()
+    def _restrain(self, progress: float) -> None:
+        log_scales = self._table["log_scales"]
+        log_distances = self._distances[:, None].log()
+        second = log_scales.sum(dim=1) - log_scales.amax(dim=1) - log_scales.amin(dim=1)
+        ceiling = torch.minimum(
+            second[:, None] + math.log(MAX_ELONGATION), log_distances + math.log(MAX_SIZE)
+        )
+        log_scales.clamp_(max=ceiling).clamp_(min=log_distances + math.log(MIN_SIZE * self._pixel_angle))
+        self._table["opacity_logits"].clamp_(max=_MAX_LOGIT)
+        self._table["features"].mul_(1 - between(FEATURE_DECAYS, progress))
 
     def _split(self, parents: Tensor, copies: Tensor) -> None:
         """Move each pair of like rows apart, along their longest axis."""
@@ -127,10 +134,8 @@ class Cloud:
         twice = 2 * torch.linalg.cross(quats[:, 1:], local)
         direction = local + quats[:, :1] * twice + torch.linalg.cross(quats[:, 1:], twice)
         offset = direction * (_SPLIT_OFFSET * log_length.exp() / self._distances[parents])[:, None]
-        opacity = SPLIT_OPACITY * self._table["opacity_logits"][parents].sigmoid()
+        opacity = _SPLIT_OPACITY * self._table["opacity_logits"][parents].sigmoid()
         for rows, sign in ((parents, 1), (copies, -1)):
             places[rows] += sign * offset
-            log_scales[rows] += local * math.log(_SPLIT_SHRINK) + (1 - local) * math.log(OTHER_SHRINK)
+            log_scales[rows] += local * math.log(_SPLIT_SHRINK) + (1 - local) * math.log(_SPLIT_NARROWING)
             self._table["opacity_logits"][rows] = opacity.logit()
-SPLIT_OPACITY=0.75
-OTHER_SHRINK=0.9

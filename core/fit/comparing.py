@@ -7,12 +7,17 @@ import cv2
 import numpy as np
 
 from ..render.drawing import Picture
-from .stereo import fill_in
+from .filling import fill_in
 from .survey import DepthMap
 
 TOLERANCE = 3.0  # in units of the photo's usual error
 LEAST_ERROR = 0.08  # a smaller difference of colour always passes
-_EXCUSE = 0.65  # the share of an error that is forgiven where the pattern is right, or where stereo found a match
+_EXCUSE = (
+    0.65  # the share of an error that is forgiven where the pattern is right, or where stereo found a match
+)
+SUSPICIOUS = 0.6  # an error that is no agreement, though no contradiction either
+_ALIKE = (0.35, 0.55)  # the best of several correlations: by chance, and surely not
+_DOUBTFUL = (0.55, 0.8)  # the share of unmatched detail nearby: where doubt begins, and is complete
 _LEVELS = 24
 _WINDOW = (9, 9)
 _PLAIN = 2e-5  # the variance of a pattern too faint to match
@@ -25,6 +30,7 @@ class Comparison:
 
     found: DepthMap
     depth: np.ndarray  # the scene's
+    reach: np.ndarray  # the depth up to which this view sees a point
     error: np.ndarray  # above 1, the photo contradicts the scene
     pattern: np.ndarray  # the photo's fine detail, whatever its light
 
@@ -48,7 +54,9 @@ def compare(found: DepthMap, picture: Picture, up: np.ndarray) -> Comparison:
     pattern = _pattern(photo)
     error *= (1 - _EXCUSE * _ramp(_correlation(pattern, _pattern(render)), 0.3, 0.7)) / limit
     error *= 1 - _EXCUSE * _matched_by_stereo(found)
-    return Comparison(found, np.where(picture.alpha > 0.5, picture.depth(), found.depth), error, pattern)
+    depth = np.where(picture.alpha > 0.5, picture.depth(), found.depth)
+    reach = np.where(found.valid, np.where(found.sky, np.inf, _HIDDEN * depth), 0)
+    return Comparison(found, depth, reach, error, pattern)
 
 
 def hear(own: Comparison, others: Sequence[Comparison]) -> Testimony:
@@ -56,23 +64,21 @@ def hear(own: Comparison, others: Sequence[Comparison]) -> Testimony:
     agreeing, witnesses, likeness = np.zeros((3, *own.depth.shape), np.float32)
     for other in others:
         xy, depth = other.found.pinhole.locate(points)
-        is_open = np.where(other.found.sky, np.inf, _HIDDEN * other.depth) * np.where(other.found.valid, 1, -1)
-        clear = (depth > 0) & (depth < cv2.remap(is_open.astype(np.float32), xy, None, cv2.INTER_NEAREST))
+        clear = (depth > 0) & (depth < cv2.remap(other.reach, xy, None, cv2.INTER_NEAREST))
         witnesses += clear
-        agreeing += clear & (cv2.remap(other.error, xy, None, cv2.INTER_NEAREST) < 0.6)
+        agreeing += clear & (cv2.remap(other.error, xy, None, cv2.INTER_NEAREST) < SUSPICIOUS)
         theirs = cv2.remap(other.pattern, xy, None, cv2.INTER_LINEAR)
         np.maximum(likeness, clear * _correlation(own.pattern, theirs), out=likeness)
 
-    unshared = 1 - np.maximum(_ramp(likeness, LIKE0, LIKE0 + 0.2), _matched_by_stereo(own.found))
+    unshared = 1 - np.maximum(_ramp(likeness, *_ALIKE), _matched_by_stereo(own.found))
     detail = cv2.blur(own.pattern**2, _WINDOW)
     # Where nobody else looked, or there is nothing to match, the verdict is that of the surroundings.
     heard = _ramp(detail, _PLAIN, 4 * _PLAIN) * ((witnesses > 0) & own.found.valid & ~own.found.sky)
-    doubt = _ramp(cv2.GaussianBlur(fill_in(unshared, heard), (0, 0), DBLUR), D0, D0 + 0.25)
-    return Testimony(cv2.blur(agreeing, _WINDOW) / (cv2.blur(witnesses, _WINDOW) + 0.5), witnesses == 0, doubt)
+    doubt = _ramp(cv2.GaussianBlur(fill_in(unshared, heard), (0, 0), 3), *_DOUBTFUL)
+    return Testimony(
+        cv2.blur(agreeing, _WINDOW) / (cv2.blur(witnesses, _WINDOW) + 0.5), witnesses == 0, doubt
+    )
 
-LIKE0=0.35
-D0=0.55
-DBLUR=3
 
 def _by_level(difference: np.ndarray, elevations: np.ndarray, judged: np.ndarray) -> np.ndarray:
     """[h, w, 3]: what a whole level of the picture has in common. That is light: a lawn in sun, say."""

@@ -11,32 +11,20 @@ from torch import Tensor
 from ...kernels.rasterize.inputs import Camera, Splats
 from ...kernels.rasterize.render import Usage, rasterize
 from ..render.drawing import Picture, draw
-from ..scene.views import Capture
+from ..scene.views import Capture, View
 from ..workers import Workers
-from .backdrop import paint_backdrop
+from .adjustments import Adjustments
+from .backdrop import dome_size, paint_backdrop
 from .carving import find_floaters
 from .cloud import Cloud
-from .comparing import compare, hear
+from .filling import fill_in
 from .pinhole import reduced
+from .review import Verdict, review
+from .schedule import FEATURES_FROM, FULL_SIZE_FROM, HARMONICS_FROM, POSES_FROM, Schedule
 from .seeding import seed
-from .settings import FitSettings
-from .shots import Shots
+from .settings import FitSettings, feature_count
 from .survey import SIDE, survey
-from .targets import Target, Verdict, target_of
-from .transients import find_crowd, find_transients
-
-# Times are shares of the whole fit.
-FULL_SIZE_FROM = 0.4
-FEATURES_FROM = 0.2
-HARMONICS_FROM = 0.5
-POSES_FROM = 0.1
-GROWTH_FROM, GROWTH_UNTIL, REGROWTHS = 0.1, 0.7, 15
-REVIEWS = (0.01, 0.04, 0.1, 0.2, 0.3, 0.45, 0.65)  # of the transients
-DEPTH_WEIGHTS = (0.02, 0.004)  # at the first step and the last
-REFERENCE_SHARE = 0.08
-MOST_FEATURES = 8
-DOME_SHARE, MOST_DOME = 0.1, 2000  # of the budget, and in all
-_RESTRAIN_EVERY = 8  # steps
+from .targets import Target, target_of
 
 
 @dataclass(frozen=True)
@@ -49,70 +37,66 @@ class Fitted:
 
 
 class Fit:
-    """Each step depends only on `state()`, so a restored fit ends exactly as an unbroken one."""
+    """A step depends only on the inputs and `state()`, so a restored fit ends as an unbroken one does."""
 
     def __init__(
         self, capture: Capture, reference: int | None, settings: FitSettings, device: torch.device
     ) -> None:
-        self._views, self._reference, self._settings, self._device = capture.views, reference, settings, device
-        self._workers = Workers(torch.get_num_threads())
+        """Without a `reference` among the views, the scene gets their mean look."""
         self.step_count, self.steps_done = settings.steps, 0
-        count = len(capture.views)
-        self._survey = survey(capture, self._workers)
-        feature_count = min(count // 4 + 1, MOST_FEATURES)
-        pixel_angle = 1 / float(np.median([view.camera.fx for view in capture.views]))
-        dome_count = min(int(DOME_SHARE * settings.gaussians), MOST_DOME)
-        self._backdrop = paint_backdrop(self._survey, dome_count, reference)
-        self._behind = [self._backdrop.behind(view.camera, found) for view, found in zip(self._views, self._survey.maps, strict=True)]
-        budget = settings.gaussians - dome_count
-        seeds = seed(self._survey, budget)
-        self._first_count = len(seeds.splats)
-        self._cloud = Cloud(seeds, settings.degree_for(count), feature_count, pixel_angle, device)
-        self._shots = Shots(count, reference, feature_count, self._survey.distance, device, settings.seed)
-        self._verdicts = [Verdict(np.zeros_like(m.valid), np.zeros_like(m.depth)) for m in self._survey.maps]
-        self._targets: dict[int, Target] = {}
-        self._order = _viewing_order(count, reference, settings)
-        self._reviews = {self._step_at(time) for time in REVIEWS}
-        times = np.linspace(GROWTH_FROM, GROWTH_UNTIL, REGROWTHS)
-        counts = np.linspace(self._first_count, budget, REGROWTHS + 1)[1:]
-        self._regrowths = {self._step_at(time): int(count) for time, count in zip(times, counts, strict=True)}
+        self._views, self._settings, self._device = tuple(map(_painted_over, capture.views)), settings, device
+        self._workers = Workers(torch.get_num_threads())
+        self._survey = found = survey(replace(capture, views=self._views), self._workers)
+        self._backdrop = paint_backdrop(found, dome_size(settings.gaussians), reference)
+        self._behind = [
+            self._backdrop.behind(view.camera, m) for view, m in zip(self._views, found.maps, strict=True)
+        ]
+
+        count, budget = len(self._views), settings.gaussians - len(self._backdrop.splats)
+        pixel_angle = 1 / float(np.median([view.camera.fx for view in self._views]))
+        self._cloud = Cloud(
+            seed(found, budget), settings.degree_for(count), feature_count(count), pixel_angle, device
+        )
+        self._adjustments = Adjustments(count, reference, found.distance, device, settings.seed)
+        self._schedule = Schedule(settings, count, reference, (len(self._cloud), budget))
+        self._verdicts = [Verdict.trusting(depth_map.pinhole.shape) for depth_map in found.maps]
+        self._targets: dict[tuple[int, bool], Target] = {}
 
     def step(self) -> None:
         step, progress = self.steps_done, self.steps_done / self.step_count
-        if step in self._reviews:
-            self._review_transients()
-        if step in self._reviews or step == self._step_at(FULL_SIZE_FROM):
+        if step in self._schedule.reviews:
+            self._verdicts = review(self._survey, map(self._picture, range(len(self._views))), self._workers)
             self._targets.clear()
-        view = int(self._order[step])
-        target, usage = self._target(view), Usage()
-        camera = target.camera
-        if self._settings.refine_poses and progress >= POSES_FROM:
-            camera = self._shots.corrected(camera, view)
-        look = self._look(view)
-        splats = self._cloud.in_look(look)
-        rendering = rasterize(splats, camera, sh_degree=None if progress >= HARMONICS_FROM else 0, usage=usage)
-        first, last = DEPTH_WEIGHTS
-        target.loss(rendering, first + (last - first) * progress).backward()
 
+        view = self._schedule.views[step]
+        target, usage = self._target(view), Usage()
+        camera = self._posed(target.camera, view)
+        degree = None if self._reached(HARMONICS_FROM) else 0
+        rendering = rasterize(self._cloud.in_look(self._look(view)), camera, sh_degree=degree, usage=usage)
+        target.loss(rendering, progress).backward()
         self._cloud.descend(usage, step + 1, progress)
-        self._shots.descend(view, progress)
-        if step in self._regrowths:
-            self._cloud.regrow(self._regrowths[step], self._floaters())
-        if step % _RESTRAIN_EVERY == 0:
-            self._cloud.restrain(progress)
+        self._adjustments.descend(view, progress)
+
+        if step in self._schedule.regrowths:
+            self._cloud.regrow(self._schedule.regrowths[step], self._survivors())
         self.steps_done += 1
 
     def state(self) -> dict[str, Tensor]:
-        masks = {
+        verdicts = {
             f"{name}.{view}": torch.from_numpy(array)
             for view, verdict in enumerate(self._verdicts)
             for name, array in vars(verdict).items()
         }
-        return self._cloud.state() | self._shots.state() | masks | {"step": torch.tensor(self.steps_done)}
+        return (
+            self._cloud.state()
+            | self._adjustments.state()
+            | verdicts
+            | {"step": torch.tensor(self.steps_done)}
+        )
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         self._cloud.restore(state)
-        self._shots.restore(state)
+        self._adjustments.restore(state)
         self._verdicts = [
             Verdict(state[f"transients.{view}"].numpy(), state[f"doubt.{view}"].numpy())
             for view in range(len(self._views))
@@ -122,72 +106,66 @@ class Fit:
 
     @torch.no_grad()
     def result(self) -> Fitted:
-        splats = self._cloud.splats().map(lambda rows: rows.detach().cpu())
-        cameras = [self._camera(view) for view in range(len(self._views))]
-        masks = (
-            cv2.resize(verdict.transients.astype(np.float32), (camera.width, camera.height)) > 0.5
-            for verdict, camera in zip(self._verdicts, cameras, strict=True)
+        kept = self._survivors()
+        if self._schedule.ends_with_every_view and self.steps_done == self.step_count:
+            kept &= self._cloud.sighted()
+        solid, looks = self._cloud.splats().map(lambda rows: rows[kept].cpu()), self._adjustments.looks.cpu()
+        dome = self._backdrop.splats
+        dome = replace(dome, sh_rest=torch.zeros(len(dome), *solid.sh_rest.shape[1:]))
+        cameras = [self._posed(photo.camera, view) for view, photo in enumerate(self._views)]
+        return Fitted(
+            splats=Splats(*map(torch.cat, zip(vars(solid).values(), vars(dome).values(), strict=True))),
+            features=torch.cat([self._cloud.features[kept].cpu(), self._backdrop.features_for(looks)]),
+            looks=looks.detach().clone(),
+            cameras=tuple(
+                replace(camera, world_to_camera=camera.world_to_camera.cpu()) for camera in cameras
+            ),
+            transients=tuple(
+                cv2.resize(verdict.transients.astype(np.float32), (camera.width, camera.height)) > 0.5
+                for verdict, camera in zip(self._verdicts, cameras, strict=True)
+            ),
         )
-        features, looks = self._cloud.features.detach().cpu(), self._shots.looks.detach().cpu()
-        sky, sky_features = self._backdrop.splats, self._backdrop.features_for(looks)
-        sky = replace(sky, sh_rest=torch.zeros(len(sky), *splats.sh_rest.shape[1:]))
-        splats = Splats(*map(torch.cat, zip(vars(splats).values(), vars(sky).values(), strict=True)))
-        features = torch.cat([features, sky_features])
-        return Fitted(splats, features, looks, tuple(cameras), tuple(masks))
 
-    def _step_at(self, time: float) -> int:
-        return int(time * self.step_count)
+    def _reached(self, time: float) -> bool:
+        return self.steps_done >= self._schedule.step_at(time)
 
     def _target(self, view: int) -> Target:
-        if view not in self._targets:
-            photo, found = self._views[view], self._survey.maps[view]
-            side = max(photo.rgb.shape[:2]) / (1 if self.steps_done >= self._step_at(FULL_SIZE_FROM) else 2)
-            self._targets[view] = target_of(photo, found, self._behind[view], self._verdicts[view], side, self.steps_done >= self._step_at(FULL_SIZE_FROM), self._device)
-        return self._targets[view]
+        key = view, self._reached(FULL_SIZE_FROM)
+        if key not in self._targets:
+            self._targets[key] = target_of(
+                self._views[view],
+                self._survey.maps[view],
+                self._behind[view],
+                self._verdicts[view],
+                full=key[1],
+            ).to(self._device)
+        return self._targets[key]
 
     def _look(self, view: int) -> Tensor:
-        """Features come in late, once the transients are found, or they would learn to paint them."""
-        look = self._shots.looks[view]
-        return look if self.steps_done >= self._step_at(FEATURES_FROM) else look[:4]
+        look = self._adjustments.looks[view]
+        return look if self._reached(FEATURES_FROM) else look[:4]
 
+    def _posed(self, camera: Camera, view: int) -> Camera:
+        is_free = self._settings.refine_poses and self._reached(POSES_FROM)
+        return self._adjustments.corrected(camera, view) if is_free else camera
+
+    @torch.no_grad()
     def _picture(self, view: int) -> Picture:
-        camera, look = reduced(self._camera(view), SIDE), self._look(view)
-        scene = draw(self._cloud.in_look(look), camera)
-        behind = self._behind[view] / np.float32(255)
-        return replace(scene, rgb=scene.rgb + (1 - scene.alpha[..., None]) * behind)
+        camera = self._posed(reduced(self._views[view].camera, SIDE), view)
+        scene = draw(self._cloud.in_look(self._look(view)), camera)
+        return replace(scene, rgb=scene.rgb + (1 - scene.alpha[..., None]) / 255 * self._behind[view])
 
     @torch.no_grad()
-    def _camera(self, view: int) -> Camera:
-        camera = self._views[view].camera
-        if not self._settings.refine_poses:
-            return camera
-        return replace(camera, world_to_camera=self._shots.corrected(camera, view).world_to_camera.cpu())
-
-    @torch.no_grad()
-    def _review_transients(self) -> None:
-        comparisons = [
-            compare(found, self._picture(view), self._survey.up)
-            for view, found in enumerate(self._survey.maps)
-        ]
-
-        def judge(view: int) -> Verdict:
-            own = comparisons[view]
-            testimony = hear(own, [comparisons[other] for other in self._survey.neighbours[view]])
-            transients = find_transients(own.error, testimony)
-            if self._survey.outdoors:
-                transients |= find_crowd(own.found.rgb, own.found.pinhole.elevations(self._survey.up), testimony.doubt)
-            return Verdict(transients, testimony.doubt)
-
-        self._verdicts = list(self._workers.map(judge, range(len(comparisons))))
-
-    @torch.no_grad()
-    def _floaters(self) -> Tensor:
+    def _survivors(self) -> Tensor:
+        """[G] bool."""
         means = self._cloud.splats().means.cpu().numpy()
-        return torch.from_numpy(find_floaters(means, self._survey.maps, [v.transients for v in self._verdicts])).to(self._device)
+        floaters = find_floaters(means, self._survey.maps, [verdict.transients for verdict in self._verdicts])
+        return self._cloud.substantial() & ~torch.from_numpy(floaters).to(self._device)
 
 
-def _viewing_order(count: int, reference: int | None, settings: FitSettings) -> np.ndarray:
-    """[steps] views, in shuffled rounds. The reference comes more often, as it alone fixes the colours."""
-    random = np.random.default_rng(settings.seed)
-    one_round = [*range(count), *([] if reference is None else [reference] * int(REFERENCE_SHARE * count))]
-    return np.concatenate([random.permutation(one_round) for _ in range(settings.steps // count + 1)])
+def _painted_over(view: View) -> View:
+    """Masked pixels take their surroundings' colours, so that no filter can pick up what they hide."""
+    if view.valid is None:
+        return view
+    rgb = fill_in(view.rgb.astype(np.float32), view.valid.astype(np.float32))
+    return replace(view, rgb=rgb.round().astype(np.uint8))

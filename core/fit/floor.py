@@ -30,7 +30,8 @@ def find_floor(points: np.ndarray, centres: np.ndarray, up: np.ndarray, distance
     tilts = np.stack(np.meshgrid(*[np.linspace(-_MAX_TILT, _MAX_TILT, 13)] * 2), axis=2).reshape(-1, 2)
     normals = up + tilts @ null_space(up[None]).T
     heights = np.minimum(
-        np.quantile(points @ normals.T, _STRAYS, axis=0), (centres @ normals.T).min(axis=0) - _EYE_HEIGHT * distance
+        np.quantile(points @ normals.T, _STRAYS, axis=0),
+        (centres @ normals.T).min(axis=0) - _EYE_HEIGHT * distance,
     )
     middle = (np.median(points, axis=0) + centres.mean(axis=0)) / 2
     best = np.argmin(normals @ middle - heights)

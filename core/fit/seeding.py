@@ -8,13 +8,13 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from ...kernels.rasterize.inputs import SH_DC, Splats
+from .filling import median_vote
 from .survey import DepthMap, Survey
-from .votes import median_vote
 
 SEED_SHARE = 0.5  # of the budget; the rest grows where the fit finds detail
 CELL = 2  # pixels of a depth map per seed, at the finest
-SIZE = 0.6
-STRETCH, THICKNESS = 4.0, 0.3
+SIZE = 0.6  # a seed's deviation, in cells
+STRETCH, THICKNESS = 4.0, 0.3  # its length at most, and its thickness, in widths
 OPACITY = 0.5
 _SAME_SURFACE = 0.06  # relative difference of depth
 _MOST_VOTERS = 48  # views that have a say in the colours
@@ -55,9 +55,9 @@ def _place(maps: tuple[DepthMap, ...], cell: int) -> tuple[np.ndarray, ...]:
         for view in reversed(order) if guessing else order:
             _, pixels, depths = view.pinhole.project(means)
             behind = depths / view.depth.flat[pixels] - 1
-            taken = np.zeros(view.depth.shape, np.uint8)
-            taken.flat[pixels[(behind > -0.5) if guessing else abs(behind) < _SAME_SURFACE]] = 1
-            taken = cv2.dilate(taken, np.ones((cell + 1, cell + 1), np.uint8)) > 0
+            hit = np.zeros(view.pinhole.shape, np.uint8)
+            hit.flat[pixels[(behind > -0.5) if guessing else abs(behind) < _SAME_SURFACE]] = 1
+            taken = cv2.dilate(hit, np.ones((cell + 1, cell + 1), np.uint8)) > 0
             cells = np.s_[min(cell // 2, len(taken) - 1) :: cell, min(cell // 2, taken.shape[1] - 1) :: cell]
             new = (~taken & view.valid & ~view.sky & (view.measured | guessing))[cells]
             points = view.points()

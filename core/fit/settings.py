@@ -26,6 +26,11 @@ class FitSettings:
         return sum(count >= needed for needed in _VIEWS_FOR_DEGREE)
 
 
+def feature_count(view_count: int) -> int:
+    """The ways each Gaussian has of taking the light. Far fewer than views, so they cannot hold a photo."""
+    return min(view_count // 4 + 1, 8)
+
+
 QUALITIES = {
     "draft": FitSettings(gaussians=25_000, long_side=384, steps=1000),
     "standard": FitSettings(gaussians=70_000, long_side=512, steps=3000),

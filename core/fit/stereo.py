@@ -11,7 +11,7 @@ import numpy as np
 
 from .pinhole import Pinhole
 
-NEIGHBOURS = 10
+NEIGHBOURS = 10  # of each view, at most
 OFFSETS = 33  # surfaces swept
 _WINDOW = (5, 5)
 _PLAIN_VARIANCE = 4.0  # in grey levels squared; a window below it correlates with nothing
@@ -43,7 +43,9 @@ def choose_neighbours(eye: Eye, guess: np.ndarray, eyes: Sequence[Eye]) -> list[
     scores = np.zeros(len(eyes))
     for index, other in enumerate(eyes):
         seen, _, there = other.pinhole.project(points)
-        angles = np.arccos((_unit(rays[seen]) * _unit(points[seen] - other.pinhole.centre)).sum(1).clip(-1, 1))
+        angles = np.arccos(
+            (_unit(rays[seen]) * _unit(points[seen] - other.pinhole.centre)).sum(1).clip(-1, 1)
+        )
         zoom = np.log(other.pinhole.focal / there * depths[seen] / here.focal)
         useful = angles / _BEST_ANGLE / (1 + (angles / _BEST_ANGLE) ** 2) * np.exp(-(zoom**2))
         shared = len(np.intersect1d(eye.seen, other.seen, assume_unique=True))
@@ -66,7 +68,9 @@ def sweep(eye: Eye, guess: np.ndarray, reach: float, others: Sequence[Eye]) -> n
         np.maximum(second, np.minimum(best, scores), out=second)
         np.maximum(best, scores, out=best)
     # The best two suffice, as the rest may be blocked by a corner or a passer-by.
-    scores = np.stack([cv2.blur(score, (3, 3)) for score in ((best + second) / 2 if len(others) > 2 else best)])
+    scores = np.stack(
+        [cv2.blur(score, (3, 3)) for score in ((best + second) / 2 if len(others) > 2 else best)]
+    )
     peak = scores.argmax(axis=0).clip(1, OFFSETS - 2)
     before, at, after = (np.take_along_axis(scores, peak[None] + step, 0)[0] for step in (-1, 0, 1))
     between = (after - before) / np.maximum(2 * (2 * at - before - after), 1e-6)
@@ -92,20 +96,6 @@ def transferred(source: Eye, nearness: np.ndarray, target: Eye) -> np.ndarray:
     result = np.zeros(target.pinhole.shape, np.float32)
     np.maximum.at(result.reshape(-1), pixels, 1 / depths)
     return result
-
-
-def fill_in(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """[h, w] or [h, w, c] values, kept where the [h, w] weight is 1 and spread smoothly to where it is 0."""
-    height, width = weights.shape
-    weight = weights[..., None] if values.ndim == 3 else weights
-    if height == width == 1:
-        return values
-    half = (width + 1) // 2, (height + 1) // 2
-    total = cv2.resize(weight.reshape(height, width), half, interpolation=cv2.INTER_AREA)
-    sums = cv2.resize(values * weight, half, interpolation=cv2.INTER_AREA)
-    means = sums / np.maximum(total[..., None] if values.ndim == 3 else total, 1e-9)
-    coarse = cv2.resize(fill_in(means, np.minimum(4 * total, 1)), (width, height))
-    return weight * values + (1 - weight) * coarse
 
 
 def _correlations(eye: Eye, other: Eye, surfaces: np.ndarray) -> np.ndarray:

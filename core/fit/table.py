@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from ...kernels.training.adam import adam_step
@@ -31,7 +30,9 @@ class Table:
 
     def take(self, rows: Tensor) -> None:
         """Keep the rows with these indices, in this order. One that is named twice is copied."""
-        self._columns = {name: column.detach()[rows].requires_grad_() for name, column in self._columns.items()}
+        self._columns = {
+            name: column.detach()[rows].requires_grad_() for name, column in self._columns.items()
+        }
         self._moments = {name: moments[:, rows].contiguous() for name, moments in self._moments.items()}
 
     def state(self, prefix: str) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """A view as the loss sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -12,24 +12,19 @@ from ...kernels.rasterize.outputs import Rendering
 from ...kernels.training.loss import photometric_loss
 from ..scene.views import View
 from .pinhole import reduced
+from .review import Verdict
+from .schedule import between
 from .survey import DepthMap
 
-# Weights of pixels. A transient keeps a little, so that a wall mistaken for one is still learned in time.
+# Weights of pixels. At half size a transient keeps a little, so that a wall mistaken for one is learned.
 TRANSIENT_WEIGHT, DOUBT_WEIGHT, SKY_WEIGHT = 0.1, 0.5, 0.3
+DEPTH_WEIGHTS = (0.02, 0.004)  # at the first step and the last
 GUESS_TRUST = 0.1  # in an interpolated depth, beside 1 in a measured one
 DEPTH_SCALE = 0.03  # relative errors of depth beyond this are taken for the stereo's, and pull ever less
-FULL_SKY_COST, HOLE_COST = 0.1, 0.02  # of opacity in the sky, and of its lack anywhere else
+SKY_COST, HOLE_COST = 0.1, 0.02  # of opacity in the sky, and of its lack anywhere else
 SSIM_SHARE = 0.2
-_PLAIN = 21  # pixels of a depth map: the median filter that removes a crowd's detail
+_PLAIN = 21  # pixels of a depth map: the median filter that removes doubted detail
 _SAMPLE = np.s_[::3, ::3]  # depth is smooth, so some of the pixels serve
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """What not to believe of a photo, at its depth map's size."""
-
-    transients: np.ndarray  # [h, w] bool
-    doubt: np.ndarray  # [h, w] float32 in 0..1: detail that no other photo shows
 
 
 @dataclass(frozen=True)
@@ -42,29 +37,32 @@ class Target:
     depth_trust: Tensor
     opacity_cost: Tensor
 
-    def loss(self, rendering: Rendering, depth_weight: float) -> Tensor:
+    def to(self, device: torch.device) -> "Target":
+        return replace(
+            self, **{name: part.to(device) for name, part in vars(self).items() if name != "camera"}
+        )
+
+    def loss(self, rendering: Rendering, progress: float) -> Tensor:
         clear = torch.stack([(1 - rendering.alpha) / 255] * 3, dim=2)  # far quicker than broadcasting
         rgb = torch.addcmul(rendering.rgb, clear, self.behind.float())
         loss = photometric_loss(rgb, self.rgb.float().div_(255), self.weight, SSIM_SHARE)
         alpha, depth = rendering.alpha[_SAMPLE], rendering.depth[_SAMPLE]
         error = ((depth / self.depth + 1e-3) / (alpha + 1e-3)).log()
-        misfit = depth_weight * DEPTH_SCALE * (error / DEPTH_SCALE).square().log1p()
+        misfit = between(DEPTH_WEIGHTS, progress) * DEPTH_SCALE * (error / DEPTH_SCALE).square().log1p()
         return loss + (self.depth_trust * misfit + self.opacity_cost * alpha).mean()
 
 
-def target_of(
-    view: View, found: DepthMap, behind: np.ndarray, verdict: Verdict, long_side: float, final: bool, device: torch.device
-) -> Target:
-    """`behind` is [h, w, 3] uint8, at the depth map's size."""
-    camera = reduced(view.camera, long_side)
+def target_of(view: View, found: DepthMap, behind: np.ndarray, verdict: Verdict, *, full: bool) -> Target:
+    """At the view's `full` size, or at half of it. `behind` is [h, w, 3] uint8, at the depth map's size."""
+    camera = view.camera if full else reduced(view.camera, max(view.rgb.shape[:2]) / 2)
     size = camera.width, camera.height
 
     def resized(values: np.ndarray) -> np.ndarray:
         return cv2.resize(values.astype(np.float32), size)
 
     rgb = cv2.resize(view.rgb, size, interpolation=cv2.INTER_AREA)
-    weight = 1 - (1 if final else 1 - TRANSIENT_WEIGHT) * resized(verdict.transients)
-    # A crowd that is in every photo leaves no clear view to compare with. Its detail is dropped instead.
+    weight = 1 - (1 if full else 1 - TRANSIENT_WEIGHT) * resized(verdict.transients)
+    # Detail that one photo alone shows has no known depth, and would be shards from any other place.
     plain = cv2.GaussianBlur(cv2.medianBlur(found.rgb, _PLAIN), (0, 0), 2)
     # Clouds are in one photo only, and are no reason to put anything in the sky.
     open_sky = cv2.erode(found.sky.astype(np.uint8), np.ones((3, 3), np.uint8))
@@ -75,9 +73,12 @@ def target_of(
     if view.valid is not None:
         weight *= cv2.resize(view.valid.astype(np.float32), size, interpolation=cv2.INTER_AREA) > 0.99
 
-    solid = found.valid & ~found.sky & ~verdict.transients
+    skyline = cv2.dilate(found.sky.astype(np.uint8), np.ones((5, 5), np.uint8)) > 0
+    solid = found.valid & ~skyline & ~verdict.transients
     even = cv2.morphologyEx(np.log(found.depth), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) < 0.2
     trust = np.where(found.measured, 1, GUESS_TRUST) * solid * even
-    shape = (resized(values)[_SAMPLE] for values in (found.depth, trust, FULL_SKY_COST * found.sky - HOLE_COST * solid))
+    shape = (
+        resized(values)[_SAMPLE] for values in (found.depth, trust, SKY_COST * found.sky - HOLE_COST * solid)
+    )
     arrays = rgb, cv2.resize(behind, size), weight, *shape
-    return Target(camera, *(torch.from_numpy(np.ascontiguousarray(array)).to(device) for array in arrays))
+    return Target(camera, *(torch.from_numpy(np.ascontiguousarray(array)) for array in arrays))

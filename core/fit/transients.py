@@ -2,12 +2,14 @@
 
 import cv2
 import numpy as np
+from scipy.ndimage import label
 
-from .comparing import Testimony
-from .stereo import fill_in
+from .comparing import SUSPICIOUS, Testimony
+from .filling import fill_in
 
 _SPECK = 5  # pixels; thinner errors come from edges that are slightly off
-_LIKELY, _REACH = 0.6, 10  # a lesser error counts too, within this many pixels of a sure one
+_GLARING = 1.8  # an error that counts even where it is thinner, as a distant walker is
+_REACH = 10  # pixels from a sure error, within which a suspicious one counts too
 _MOTLEY = 25  # levels of colour
 _HEADS = 0.02  # radians above the horizon
 _HOLE, _MARGIN = 9, 3  # pixels
@@ -19,10 +21,10 @@ def find_transients(error: np.ndarray, testimony: Testimony) -> np.ndarray:
     Where they all differ from the scene, it is the scene that is wrong, and a mask would keep it so.
     """
     error = error * np.clip((testimony.support - 0.3) / 0.2, 0, 1)
-    sure = cv2.morphologyEx((error > 1).astype(np.uint8), cv2.MORPH_OPEN, _disc(_SPECK))
-    likely = cv2.morphologyEx((error > _LIKELY).astype(np.uint8), cv2.MORPH_OPEN, _disc(3))
-    count, labels = cv2.connectedComponents(likely & cv2.dilate(sure, _disc(2 * _REACH + 1)))
-    joined = (np.bincount(labels[sure > 0], minlength=count) > 0)[labels] & (labels > 0)
+    sure = _opened(error > 1, _SPECK) | _opened(error > _GLARING, 3)
+    likely = _opened(error > SUSPICIOUS, 3) & (cv2.dilate(sure.astype(np.uint8), _disc(2 * _REACH + 1)) > 0)
+    labels, count = label(likely)
+    joined = (np.bincount(labels[sure], minlength=count + 1) > 0)[labels] & likely
     closed = cv2.morphologyEx(joined.astype(np.uint8), cv2.MORPH_CLOSE, _disc(_HOLE))
     found = cv2.dilate(closed, _disc(2 * _MARGIN + 1))
     # A crowd does not end where the other photos' frames do.
@@ -40,6 +42,10 @@ def find_crowd(rgb: np.ndarray, elevations: np.ndarray, doubt: np.ndarray) -> np
     motley = cv2.blur(np.linalg.norm(colours - cv2.medianBlur(rgb, 21), axis=2), (11, 11)) > _MOTLEY
     crowd = (motley & (doubt > 0.5) & (elevations < _HEADS)).astype(np.uint8)
     return cv2.morphologyEx(crowd, cv2.MORPH_CLOSE, _disc(21)) > 0
+
+
+def _opened(mask: np.ndarray, diameter: int) -> np.ndarray:
+    return cv2.morphologyEx(mask.astype(np.uint8), cv2.MORPH_OPEN, _disc(diameter)) > 0
 
 
 def _disc(diameter: int) -> np.ndarray:

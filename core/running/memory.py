@@ -51,11 +51,12 @@ def check_memory(job: Job, available: int, where: str) -> None:
 
 def _shrunk(job: Job, available: int) -> Job | None:
     """Cut whichever costs more, the Gaussians or the pixels, until the job fits with room to spare."""
+    least_side = min(job.long_side, 128)
     while job.bytes_needed() > 0.8 * available:
         if _PER_GAUSSIAN * job.gaussians > job.pixel_bytes():
             job = Job(job.sizes, job.long_side, job.gaussians * 3 // 4 // 1000 * 1000)
         else:
             job = Job(job.sizes, job.long_side * 7 // 8 // 16 * 16, job.gaussians)
-        if job.gaussians == 0 or job.long_side < 128:
+        if job.gaussians == 0 or job.long_side < least_side:
             return None
     return job

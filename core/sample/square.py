@@ -177,7 +177,7 @@ def _ground(rng: np.random.Generator, standing: list[Face]) -> Face:
         corners = face.corner + u[:, None] * face.across + v[:, None] * face.down
         x, _, z = (corners - corners[:, 1:2] / TO_SUN[1] * TO_SUN).T / GROUND_SIDE
         cv2.fillConvexPoly(shadow, (np.c_[0.5 + x, 0.5 - z] * len(shadow)).astype(np.int32), [1])
-    paving *= 1 - cv2.GaussianBlur(shadow, (0, 0), 2)[..., None] * np.float32([0.38, 0.34, 0.26])
+    paving *= 1 - cv2.GaussianBlur(shadow, (0, 0), 2)[..., None] * np.array([0.38, 0.34, 0.26], np.float32)
     across, down = GROUND_SIDE * np.array([[1, 0, 0], [0, 0, -1]])
     return _lit(-(across + down) / 2, across, down, cv2.GaussianBlur(paving, (0, 0), 0.7))
 

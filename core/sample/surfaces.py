@@ -55,7 +55,8 @@ def facade(rng: np.random.Generator, width: float, height: float, colour: np.nda
     for column in range(bays):
         patch(bay * (column + 0.15), height - 2, 0.7 * bay, rng.choice([1.4, 2]), (0.16, 0.13, 0.12))
         for x, y in rng.uniform((0.2, 0.8), (0.7, 1.8), (5, 2)):
-            patch(bay * (column + x), height - y, *rng.uniform(0.1, 0.25, 2), _any_colour(rng))
+            across, down = rng.uniform(0.1, 0.25, 2)
+            patch(bay * (column + x), height - y, across, down, _any_colour(rng))
     return canvas
 
 
@@ -92,7 +93,7 @@ def person(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     fill(canvas, [(0.09, 0.15), (0.24, 0.15), (0.27, 0.58), (0.06, 0.58)], coat)
     cv2.circle(canvas, (20, 9), 8, (0.2, 0.13, 0.08), cv2.FILLED)
     cv2.circle(canvas, (20, 12), 7, (np.array((0.9, 0.7, 0.56)) * rng.uniform(0.45, 1)).tolist(), cv2.FILLED)
-    return canvas, canvas.any(axis=2).astype(np.uint8) * 255
+    return canvas, np.where(canvas.any(axis=2), 255, 0).astype(np.uint8)
 
 
 def _any_colour(rng: np.random.Generator) -> np.ndarray:

@@ -7,24 +7,24 @@ import torch
 from torch import Tensor
 
 from ...kernels.rasterize.inputs import Camera
+from .schedule import between
+from .settings import feature_count
 from .table import Table
 
-LOOK_RATE, POSE_RATE = 4e-3, 1e-4
-MIX_RATE = 0.25
-LAST_RATE = 0.2
-FEATURE_SPREAD = 0.05
+LOOK_RATES, POSE_RATES = (4e-3, 8e-4), (1e-4, 2e-5)  # Adam's, at the first step and the last
+_FEATURE_SPREAD = 0.05
 
 
-class Shots:
+class Adjustments:
     def __init__(
-        self, count: int, reference: int | None, feature_count: int, distance: float, device: torch.device, seed: int
+        self, count: int, reference: int | None, distance: float, device: torch.device, seed: int
     ) -> None:
         self._reference, self._distance = reference, distance
-        looks = torch.zeros(count, 4 + feature_count, 3)
+        looks = torch.zeros(count, 4 + feature_count(count), 3)
         # Features start at zero, so these must not, or neither would ever have a gradient.
         random = torch.Generator().manual_seed(seed)
-        noise = torch.randn(count, feature_count, 4, generator=random)
-        noise = FEATURE_SPREAD * (noise[..., :1] + 0.3 * noise[..., 1:])
+        noise = torch.randn(count, feature_count(count), 4, generator=random)
+        noise = _FEATURE_SPREAD * (noise[..., :1] + 0.3 * noise[..., 1:])  # brightness, and some hue
         looks[:, 4:] = noise - noise.mean(dim=0)
         if reference is not None:
             looks[reference] = 0
@@ -49,11 +49,13 @@ class Shots:
     def descend(self, view: int, progress: float) -> None:
         self._visits[view] += 1
         row = torch.arange(len(self._visits), device=self.looks.device) == view
-        ease, visit = LAST_RATE**progress, int(self._visits[view])
-        self._table.descend("looks", 0 if view == self._reference else LOOK_RATE * ease, row, visit)
-        self._table.descend("nudges", POSE_RATE * ease, row, visit)
+        visit, is_fixed = int(self._visits[view]), view == self._reference
+        self._table.descend("looks", 0 if is_fixed else between(LOOK_RATES, progress), row, visit)
+        self._table.descend("nudges", between(POSE_RATES, progress), row, visit)
         with torch.no_grad():
-            if self._reference is None:  # then the scene has the views' mean look, which is the harmonized one
+            if (
+                self._reference is None
+            ):  # then the scene has the views' mean look, which is the harmonized one
                 self.looks.sub_(self.looks.mean(dim=0))
 
     def state(self) -> dict[str, Tensor]:

@@ -1,0 +1,156 @@
+from dataclasses import replace
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from chroma3d.core.fit.fitting import Fit
+from chroma3d.core.fit.settings import QUALITIES, FitSettings
+from chroma3d.core.render.drawing import draw
+from chroma3d.core.sample.square import photograph, square_camera
+from chroma3d.core.scene.looks import with_look
+from chroma3d.kernels.rasterize.cuda import why_no_gsplat
+from scipy.spatial.transform import Rotation
+from square import camera_of, shots_of, square_capture
+
+SIZE = 160, 120
+SETTINGS = FitSettings(gaussians=6000, long_side=160, steps=300)
+REFERENCE, SHADED = 2, 4
+CROWDED, EMPTY = shots_of(6, *SIZE, people=3), shots_of(6, *SIZE)
+NEW_PLACE = photograph(square_camera(0.1, *SIZE, (0.5, -0.5, 0)))
+
+
+def fit(capture, reference=0, device="cpu", **changes):
+    running = Fit(capture, reference, replace(SETTINGS, **changes), torch.device(device))
+    while running.steps_done < running.step_count:
+        running.step()
+    return running.result()
+
+
+def with_view(capture, index, **changes):
+    views = list(capture.views)
+    views[index] = replace(views[index], **changes)
+    return replace(capture, views=tuple(views))
+
+
+def psnr(splats, shot):
+    return cv2.PSNR(draw(splats, camera_of(shot)).rgb8(), shot.rgb)
+
+
+def in_shade(shot):
+    """With the left of the square in shadow, which no colour curve can do."""
+    return (shot.rgb * np.interp(np.arange(SIZE[0]), [60, 100], [0.6, 1])[:, None]).astype(np.uint8)
+
+
+@pytest.fixture(scope="module")
+def crowded():
+    return fit(with_view(square_capture(CROWDED), SHADED, rgb=in_shade(CROWDED[SHADED])), REFERENCE)
+
+
+def test_the_scene_is_right_from_a_new_place_and_within_the_budget(crowded):
+    assert psnr(crowded.splats, NEW_PLACE) > 23
+    assert 0.7 * SETTINGS.gaussians < len(crowded.splats) <= SETTINGS.gaussians
+
+
+def test_passers_by_are_masked_and_little_else(crowded):
+    masks, people = np.array(crowded.transients), np.array([shot.people for shot in CROWDED])
+    assert masks[people].mean() > 0.75 and masks[~people].mean() < 0.1
+
+
+def test_the_references_own_passers_by_are_gone(crowded):
+    shot = CROWDED[REFERENCE]
+    picture = draw(crowded.splats, camera_of(shot)).rgb8().astype(float)
+    to_empty, to_crowded = (
+        abs(picture - rgb)[shot.people].mean() for rgb in (EMPTY[REFERENCE].rgb, shot.rgb)
+    )
+    assert to_empty < 0.4 * to_crowded
+
+
+def test_the_reference_has_no_look_and_a_shadow_goes_into_its_views_features(crowded):
+    assert not crowded.looks[REFERENCE].any()
+    shaded, look = replace(EMPTY[SHADED], rgb=in_shade(EMPTY[SHADED])), crowded.looks[SHADED]
+    with_features = psnr(with_look(crowded.splats, crowded.features, look), shaded)
+    assert with_features > psnr(with_look(crowded.splats, 0 * crowded.features, look), shaded) + 0.5
+
+
+def test_there_is_no_hole_in_any_direction_and_the_sky_is_blue_behind_the_cameras(crowded):
+    camera = camera_of(NEW_PLACE)
+    for turn in ([0, 0, 0], [80, 0, 0], [-80, 0, 0], [0, 90, 0], [0, 180, 0]):
+        pose = torch.eye(4)
+        pose[:3, :3] = torch.from_numpy(Rotation.from_rotvec(turn, degrees=True).as_matrix())
+        picture = draw(crowded.splats, replace(camera, world_to_camera=pose @ camera.world_to_camera))
+        assert picture.alpha.min() > 0.98
+    red, _, blue = picture.rgb[:20].mean(axis=(0, 1))
+    assert blue > red + 0.1
+
+
+def test_nothing_floats_before_the_cameras(crowded):
+    for shot in (NEW_PLACE, *EMPTY):
+        depth = draw(crowded.splats, camera_of(shot)).depth()
+        assert (depth < 0.5 * np.minimum(shot.depth, 10)).mean() < 0.005
+
+
+def test_three_photos_give_a_scene_that_holds_from_a_new_place():
+    assert psnr(fit(square_capture(EMPTY[1:4]), steps=150).splats, NEW_PLACE) > 23
+
+
+def test_a_pose_that_is_slightly_off_is_mended_only_on_request():
+    capture = square_capture(EMPTY[1:5])
+    true, error = capture.views[1].camera, torch.eye(4)
+    error[:3, :3] = torch.from_numpy(Rotation.from_rotvec([0.005, 0, 0]).as_matrix())
+    off = replace(true, world_to_camera=error @ true.world_to_camera)
+    capture = with_view(capture, 1, camera=off)
+    assert torch.equal(fit(capture, steps=5).cameras[1].world_to_camera, off.world_to_camera)
+
+    def misplacement(camera):
+        """In pixels, of a point among the houses."""
+        point = torch.tensor([0, -4.0, 10, 1])
+        seen, wanted = camera.world_to_camera @ point, true.world_to_camera @ point
+        return true.fx * (seen[:2] / seen[2] - wanted[:2] / wanted[2]).norm()
+
+    assert misplacement(fit(capture, refine_poses=True, steps=200).cameras[1]) < 0.6 * misplacement(off)
+
+
+def test_what_a_mask_hides_changes_nothing():
+    capture, valid = square_capture(EMPTY[:3]), np.ones(SIZE[::-1], bool)
+    valid[40:90, 30:70] = False
+    first, second = (
+        fit(with_view(capture, 1, rgb=np.where(valid[..., None], EMPTY[1].rgb, hidden), valid=valid), steps=4)
+        for hidden in np.uint8([0, 255])
+    )
+    assert torch.equal(first.splats.sh_dc, second.splats.sh_dc)
+
+
+@pytest.mark.parametrize("oddity", ["black", "all masked", "one place", "no points", "a sliver"])
+def test_degenerate_views_give_a_finite_scene(oddity):
+    capture = square_capture(shots_of(2, 64, 48), per_view=300)
+    camera = capture.views[0].camera
+    for index in range(2):
+        changes = {
+            "black": {"rgb": np.zeros((48, 64, 3), np.uint8)},
+            "all masked": {"valid": np.zeros((48, 64), bool)},
+            "one place": {"camera": camera},
+            "a sliver": {"rgb": capture.views[index].rgb[:1], "camera": replace(camera, height=1)},
+        }
+        capture = with_view(capture, index, **changes.get(oddity, {}))
+    if oddity == "no points":
+        capture = replace(capture, points=capture.points[:0], seen=tuple(seen[:0] for seen in capture.seen))
+    fitted = fit(capture, None, gaussians=100, steps=12, refine_poses=True)
+    assert 0 < len(fitted.splats) <= 100
+    assert all(
+        rows.isfinite().all() for rows in (*vars(fitted.splats).values(), fitted.features, fitted.looks)
+    )
+
+
+def test_harmonics_and_work_grow_with_the_views():
+    standard = QUALITIES["standard"]
+    assert [standard.degree_for(count) for count in (4, 16, 64, 300)] == [0, 1, 2, 3]
+    assert replace(standard, sh_degree=3).degree_for(2) == 3
+    assert standard.for_views(4).steps < standard.for_views(20).steps < standard.for_views(64).steps
+
+
+@pytest.mark.skipif(bool(why_no_gsplat()), reason=f"needs gsplat on a GPU: {why_no_gsplat()}")
+def test_the_gpu_fits_as_well_as_the_cpu():
+    capture = square_capture(EMPTY[1:4])
+    on_cpu, on_gpu = (fit(capture, device=device, refine_poses=True) for device in ("cpu", "cuda"))
+    assert psnr(on_gpu.splats, NEW_PLACE) == pytest.approx(psnr(on_cpu.splats, NEW_PLACE), abs=0.7)

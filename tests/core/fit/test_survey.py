@@ -1,0 +1,78 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from chroma3d.core.fit.filling import fill_in, median_vote
+from chroma3d.core.fit.floor import find_floor
+from chroma3d.core.fit.sky import find_sky
+from chroma3d.core.fit.survey import survey
+from chroma3d.core.workers import Workers
+from square import shots_of, square_capture
+
+SHOTS = shots_of(5, 200, 150, people=2)
+
+
+@pytest.fixture(scope="module")
+def found():
+    return survey(square_capture(SHOTS, per_view=40), Workers())
+
+
+def depth_errors(depth_map, shot):
+    return abs(depth_map.depth / shot.depth - 1)[depth_map.measured & ~shot.people]
+
+
+def test_stereo_measures_far_more_than_the_sparse_points_and_is_right(found):
+    for depth_map, shot in zip(found.maps, SHOTS, strict=True):
+        assert depth_map.measured[np.isfinite(shot.depth)].mean() > 0.4
+        assert np.median(depth_errors(depth_map, shot)) < 0.02
+
+
+def test_a_passer_by_is_not_measured(found):
+    people = np.concatenate([m.measured[shot.people] for m, shot in zip(found.maps, SHOTS, strict=True)])
+    assert people.mean() < 0.25
+
+
+def test_the_sky_is_found_and_the_houses_are_not_sky(found):
+    assert found.outdoors
+    masks, sky = np.array([m.sky for m in found.maps]), np.isinf([shot.depth for shot in SHOTS])
+    assert masks[sky].mean() > 0.8 and masks[~sky].mean() < 0.02
+
+
+def test_a_photo_stored_sideways_has_the_same_sky(found):
+    m = found.maps[2]
+    parts = m.rgb, m.valid, m.pinhole.elevations(found.up), m.measured
+    upright = find_sky(*parts)
+    for turns in (1, 2, 3):
+        turned = find_sky(*(np.rot90(part, turns).copy() for part in parts))
+        assert upright.mean() > 0.1 and (np.rot90(turned, -turns) != upright).mean() < 0.01
+
+
+def test_a_model_without_points_still_gets_depths():
+    capture = square_capture(SHOTS)
+    bare = replace(capture, points=capture.points[:0], seen=tuple(seen[:0] for seen in capture.seen))
+    middle = survey(bare, Workers()).maps[2]
+    assert middle.measured.mean() > 0.15 and np.median(depth_errors(middle, SHOTS[2])) < 0.03
+
+
+def test_the_floor_lies_just_under_the_ground_whatever_the_error_in_up():
+    capture = square_capture(SHOTS)
+    centres = np.array([shot.camera.centre() for shot in SHOTS])
+    floor = find_floor(capture.points, centres, np.array([0.02, -1, 0.03]), 15)
+    down = floor.nearness(centres[0], np.array([0.0, 1, 0]))
+    assert 1 / down == pytest.approx(-centres[0, 1], abs=0.2)
+
+
+def test_filling_in_keeps_what_is_known_and_stays_within_its_range():
+    rng = np.random.default_rng(0)
+    for shape in [(1, 1), (1, 9), (7, 2), (33, 48)]:
+        values, known = rng.uniform(2, 3, (*shape, 3)).astype(np.float32), rng.random(shape) < 0.1
+        known.flat[0] = True
+        filled = fill_in(values * known[..., None], known.astype(np.float32))
+        assert np.array_equal(filled[known], values[known]) and filled.min() > 1.99 and filled.max() < 3.01
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
+def test_the_median_vote_is_numpys():
+    rng = np.random.default_rng(0)
+    votes = np.where(rng.random((200, 4, 1)) < 0.5, np.nan, rng.random((200, 4, 3)))
+    np.testing.assert_allclose(median_vote(votes), np.nanmedian(votes, axis=1))
