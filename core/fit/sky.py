@@ -46,6 +46,6 @@ def find_sky(rgb: np.ndarray, valid: np.ndarray, elevations: np.ndarray, near: n
 
 
 def _beneath(mask: np.ndarray, elevations: np.ndarray) -> np.ndarray:
-    """[h, w] bool: the pixels that have one of the mask's above them, whichever way up the photo is stored."""
+    """[h, w] bool: the pixels with some of the mask above them, whichever way up the photo is stored."""
     turns = max(range(4), key=lambda turns: np.subtract(*np.rot90(elevations, turns)[[0, -1]].mean(axis=1)))
     return np.rot90(np.logical_or.accumulate(np.rot90(mask, turns), axis=0), -turns)
