@@ -18,7 +18,7 @@ from .survey import DepthMap
 
 # Weights of pixels. At half size a transient keeps a little, so that a wall mistaken for one is learned.
 TRANSIENT_WEIGHT, DOUBT_WEIGHT, SKY_WEIGHT = 0.1, 0.5, 0.3
-DEPTH_WEIGHTS = (0.02, 0.004)  # at the first step and the last
+DEPTH_WEIGHTS = (0.04, 0.015)  # at the first step and the last
 GUESS_TRUST = 0.1  # in an interpolated depth, beside 1 in a measured one
 DEPTH_SCALE = 0.03  # relative errors of depth beyond this are taken for the stereo's, and pull ever less
 SKY_COST, HOLE_COST = 0.1, 0.02  # of opacity in the sky, and of its lack anywhere else
