@@ -39,7 +39,7 @@ def transfer_look(
     """`views`, at least one, show the scene. The photo is sought from `hints` first, unless it was `taken_by`
     a known camera. Then it may still be resized, or a crop."""
     splats = scene.splats
-    layout = Layout.of(splats, views)
+    layout = Layout.of(splats, views, scene.up)
 
     def varied(cameras: Sequence[Camera], count: int) -> list[Camera]:
         cameras = cameras[:: len(cameras) // 500 + 1]

@@ -6,6 +6,8 @@ Up is -y and the cameras look along +z on average, as a level COLMAP camera at t
 import numpy as np
 import pycolmap
 
+from ..scene.vertical import up_from_above
+
 PITCH_PRIOR = 0.004  # the variance of the cameras' headings below which they no longer tell their pitch
 USUAL_ROLL = 0.1  # radians; a photo rolled much further says nothing of the horizon
 
@@ -30,10 +32,10 @@ def _up(tops: np.ndarray, forwards: np.ndarray) -> np.ndarray:
     """[3]. People pitch a camera freely but keep it level, so up is square to every picture's horizon."""
     horizons = np.cross(forwards, tops)
     weights = np.ones(len(tops))
-    up = np.zeros(3)
+    up, from_above = np.zeros(3), up_from_above(tops, forwards)
     for _ in range(10):
         weights /= weights.sum()
-        guess = weights @ (tops - 0.1 * forwards)  # from straight above, the tops cancel
+        guess = weights @ (tops - 0.1 * forwards) if from_above is None else from_above.copy()
         guess /= max(np.linalg.norm(guess), 1e-9)
         cost = (horizons.T * weights) @ horizons - PITCH_PRIOR * np.outer(guess, guess)
         if not up.any():

@@ -13,6 +13,7 @@ from ..matching.features import Features, detect_features
 from ..photos.reading import read_header, read_reduced
 from ..photos.thumbnail import Thumbnail, read_thumbnail
 from ..resources import MemoryBudget, working_memory
+from ..scene.vertical import TOP_DEGREES, top_of
 from .lenses import Lens, read_lens
 
 WORKING_SIDE = 1280  # pixels; every limit in pixels is meant at this size or below
@@ -21,8 +22,6 @@ DETECTORS = 6  # at a time: each holds a pyramid of some 300 MB
 SKIM_SIDE, SKIM_KEYPOINTS = 480, 600
 SAME_PLACE = 1.0  # pixels
 USUAL_FOCAL = 1.1  # in long sides
-
-_UP = {1: 0, 2: 0, 3: 180, 4: 180, 5: 270, 6: 270, 7: 90, 8: 90}  # degrees clockwise in the stored image
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,7 @@ class Shot:
     @property
     def up(self) -> np.ndarray:
         """[3]: the top of the picture as a viewer shows it, in the camera's frame."""
-        angle = np.radians(_UP[self.orientation])
-        return np.array([np.sin(angle), -np.cos(angle), 0])
+        return top_of(self.orientation)
 
     def camera(self, camera_id: int) -> pycolmap.Camera:
         """A first guess, in working pixels."""
@@ -114,7 +112,7 @@ class ShotReader:
 
 
 def _detect(picture: Thumbnail, rendition: Rendition) -> Features:
-    turn = _UP[picture.orientation]
+    turn = TOP_DEGREES[picture.orientation]
     angle = turn if rendition.upright else None
     if rendition.squeeze == 1:
         return detect_features(picture, KEYPOINTS * (2 if rendition.upright else 1), angle)

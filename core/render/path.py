@@ -23,13 +23,19 @@ _CENTRE, _QUATERNION, _ZOOM, _OFFSET = slice(0, 3), slice(3, 7), 7, slice(8, 10)
 
 
 def smooth_loop(
-    views: Sequence[Camera], distance: float, size: tuple[int, int], frames: int | None, rate: int
+    views: Sequence[Camera],
+    distance: float,
+    size: tuple[int, int],
+    frames: int | None,
+    rate: int,
+    up: np.ndarray | None = None,
 ) -> list[Camera]:
     """Cameras of `size` (width, height) that start at `views[0]`, pass near every view and come back.
 
     `distance` is how far the subject is. Without `frames`, the pace is calm at `rate` frames a second.
+    Without the world's [3] `up`, most of the views are taken to be upright.
     """
-    rows = _as_rows(views, distance, size)
+    rows = _as_rows(views, distance, size, up)
     rows = rows[_shortest_tour(_separations(rows))]
     laps = _with_continuous_quaternions(np.concatenate([rows, rows, rows, rows[:1]]))
     dense = _evenly_spaced(laps, 3 * _SAMPLES)
@@ -56,10 +62,12 @@ def spread_order(views: Sequence[Camera], distance: float) -> list[int]:
     return order
 
 
-def _as_rows(views: Sequence[Camera], distance: float, size: tuple[int, int]) -> np.ndarray:
+def _as_rows(
+    views: Sequence[Camera], distance: float, size: tuple[int, int], up: np.ndarray | None = None
+) -> np.ndarray:
     """[V, 10]. Each frame is the largest of its shape that fits in the upright view."""
     rotations, centres = poses_of(views)
-    turns = upright_turns(rotations)
+    turns = upright_turns(rotations, up)
     focals = np.array([(view.fx, view.fy) for view in views])
     sizes = np.array([(view.width, view.height) for view in views])
     offsets = (np.array([(view.cx, view.cy) for view in views]) - sizes / 2) / focals

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from ...kernels.rasterize.inputs import Camera
 from ..collection.finding import _matches
 from ..collection.pairing import pair_names
@@ -57,7 +59,8 @@ class Viewpoints:
         views = _cameras({name: self.chosen[name] for name in sorted(self.chosen, key=lambda n: n != first)})
         views = views or self.overview
         distance = viewing_distance(subject_points(self.scene.splats), poses_of(views)[1])
-        path = smooth_loop(views, distance, size or _frame_size(views), frames, rate)
+        up = self.scene.up
+        path = smooth_loop(views, distance, size or _frame_size(views, up), frames, rate, up)
         return {f"frame-{index:05}": Viewpoint(camera) for index, camera in enumerate(path)}
 
 
@@ -85,9 +88,9 @@ def _cameras(viewpoints: dict[str, Viewpoint]) -> list[Camera]:
     return [viewpoint.camera for viewpoint in viewpoints.values()]
 
 
-def _frame_size(views: Sequence[Camera]) -> tuple[int, int]:
+def _frame_size(views: Sequence[Camera], up: np.ndarray | None) -> tuple[int, int]:
     """The first view's shape, upright, in the even numbers that video needs."""
-    sideways = upright_turns(poses_of(views)[0])[0, 0, 0] == 0
+    sideways = upright_turns(poses_of(views)[0], up)[0, 0, 0] == 0
     sides = (views[0].width, views[0].height)[:: -1 if sideways else 1]
     width, height = (2 * max(1, round(_PATH_SIDE / 2 * side / max(sides))) for side in sides)
     return width, height

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 from ...kernels.rasterize.inputs import Camera, Splats
+from .vertical import top_of, up_from_above
 
 _SAMPLE = 20_000
+_STEEP = 0.95  # the sine of a pitch at which a picture no longer has an up
 _QUARTER_TURNS = np.array(
     [[[c, -s, 0], [s, c, 0], [0, 0, 1]] for c, s in ((1, 0), (0, 1), (-1, 0), (0, -1))], np.float64
 )
@@ -28,20 +30,35 @@ def poses_of(cameras: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray]:
     return matrices[:, :3, :3], -np.einsum("vij,vi->vj", matrices[:, :3, :3], matrices[:, :3, 3])
 
 
-def upright_turns(rotations: np.ndarray) -> np.ndarray:
-    """[V, 3, 3]: the quarter turn that stands each view up like most others. Portraits may lie sideways."""
+def upright_turns(rotations: np.ndarray, up: np.ndarray | None = None) -> np.ndarray:
+    """[V, 3, 3]: the quarter turn that stands each view up, since portraits may lie sideways.
+
+    Without the world's [3] `up`, most of the views are taken to be upright.
+    """
     down = rotations[:, 1].mean(axis=0)
+    if up is not None and np.median(abs(rotations[:, 2] @ up)) < _STEEP:
+        down = -up
     if np.linalg.norm(down) < 0.3:  # as from a drone that looks straight down, and flies to and fro
         down = rotations[0, 1]
     return _QUARTER_TURNS[(_QUARTER_TURNS[:, 1] @ rotations @ down).argmax(axis=1)]
 
 
-def up_direction(cameras: Sequence[Camera]) -> np.ndarray:
-    """[3]. People tilt a camera up and down, but they keep its rows level."""
+def up_direction(cameras: Sequence[Camera], orientations: Sequence[int] | None = None) -> np.ndarray:
+    """[3]. People tilt a camera up and down, but they keep its rows level.
+
+    Without the photos' EXIF `orientations`, most of them are taken to be stored upright.
+    """
     rotations, _ = poses_of(cameras)
-    rotations = upright_turns(rotations) @ rotations
+    roughly = None
+    if orientations is not None:
+        tops = np.array([top_of(orientation) for orientation in orientations])
+        rotations = _QUARTER_TURNS[(tops @ _QUARTER_TURNS[:, 1].T).argmin(axis=1)] @ rotations
+        roughly = up_from_above(-rotations[:, 1], rotations[:, 2])
+    if roughly is None:
+        rotations = upright_turns(rotations) @ rotations
+        roughly = -rotations[:, 1].mean(axis=0)
     rows = rotations[:, 0]
-    up = np.linalg.solve(rows.T @ rows / len(rows) + 0.01 * np.eye(3), -rotations[:, 1].mean(axis=0))
+    up = np.linalg.solve(rows.T @ rows / len(rows) + 0.01 * np.eye(3), roughly)
     return up / np.linalg.norm(up)
 
 
@@ -62,10 +79,11 @@ class Layout:
     distance: float
 
     @classmethod
-    def of(cls, splats: Splats, views: Sequence[Camera]) -> "Layout":
+    def of(cls, splats: Splats, views: Sequence[Camera], up: np.ndarray | None = None) -> "Layout":
         points, centres = subject_points(splats), poses_of(views)[1]
         distance = viewing_distance(points, centres)
-        return cls(points, np.median(points, axis=0), centres, up_direction(views), distance)
+        up = up_direction(views) if up is None else up
+        return cls(points, np.median(points, axis=0), centres, up, distance)
 
     def elevations(self, means: torch.Tensor) -> torch.Tensor:
         """[G]: the sines of the angles at which the cameras see [G, 3] positions above the horizon."""

@@ -52,6 +52,7 @@ class Manifest(BaseModel):
     means_sha256: str
     looks_sha256: str
     shift: _Triple
+    up: _Triple | None = None
     background: _Triple = (0.0, 0.0, 0.0)
     reference: Reference | None
     settings: dict[str, Any]
@@ -60,7 +61,7 @@ class Manifest(BaseModel):
     icc_profile: str | None
 
     def encode(self) -> bytes:
-        return json.dumps(self.model_dump(), indent=1).encode() + b"\n"
+        return json.dumps(self.model_dump(exclude=None if self.up else {"up"}), indent=1).encode() + b"\n"
 
 
 def read_manifest(path: Path) -> Manifest:

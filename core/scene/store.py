@@ -38,6 +38,7 @@ class Scene:
     settings: Mapping[str, Any] = field(default_factory=dict)  # anything that JSON can hold
     left_out: Mapping[str, str] = field(default_factory=dict)  # photos' names, to the reasons
     icc_profile: bytes | None = None  # the reference's
+    up: np.ndarray | None = None  # [3], of length 1; None if only the cameras tell
 
     @classmethod
     def of_splats(cls, splats: Splats, shift: Shift = NO_SHIFT) -> "Scene":
@@ -71,6 +72,7 @@ def write_scene(scene: Scene, output: Output, transients: Mapping[str, np.ndarra
         means_sha256=_digest_of_means(splats),
         looks_sha256=hashlib.sha256(looks).hexdigest(),
         shift=scene.shift,
+        up=None if scene.up is None else scene.up.tolist(),
         reference=Reference(name=scene.reference, view=reference_view) if scene.reference else None,
         settings=dict(scene.settings),
         left_out=[LeftOut(name=name, reason=reason) for name, reason in scene.left_out.items()],
@@ -124,6 +126,7 @@ def _with_manifest(alone: Scene, manifest: Manifest, folder: Path) -> tuple[Scen
         cameras={view.name: view.camera() for view in manifest.views},
         reference=manifest.reference.name if manifest.reference else None,
         shift=manifest.shift,
+        up=None if manifest.up is None else np.array(manifest.up),
         settings=manifest.settings,
         left_out={photo.name: photo.reason for photo in manifest.left_out},
         icc_profile=icc_profile,

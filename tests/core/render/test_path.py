@@ -62,6 +62,13 @@ def test_portraits_that_are_stored_sideways_do_not_roll_the_path():
         assert got.fx == pytest.approx(expected.fx)
 
 
+def test_a_known_up_stands_the_path_up_when_every_photo_is_sideways():
+    views, up = ring(12), np.array([0.0, -1.0, 0.0])
+    turned = smooth_loop(list(map(sideways, views)), 5, SIZE, 20, 30, up)
+    for expected, got in zip(smooth_loop(views, 5, SIZE, 20, 30), turned, strict=True):
+        torch.testing.assert_close(got.world_to_camera, expected.world_to_camera, atol=1e-3, rtol=0)
+
+
 def test_up_is_not_misled_by_cameras_that_all_tilt():
     views = [looking((x, 0, -5), (0, -3, 0)) for x in (-4, -2, 0, 2, 4)]
     assert up_direction(views) @ (0, -1, 0) > 0.999

@@ -44,6 +44,11 @@ def test_writing_gives_version_1_again(tmp_path):
     )
 
 
+def test_a_known_up_is_kept(tmp_path):
+    scene = replace(read_scene(VERSION_1)[0], up=np.array([0.6, -0.8, 0]))
+    assert read_scene(saved(scene, tmp_path / "scene"))[0].up.tolist() == [0.6, -0.8, 0]
+
+
 def test_colmap_reads_the_cameras_and_masks(tmp_path):
     ignored = np.eye(12, 16, dtype=bool)
     folder = saved(read_scene(VERSION_1)[0], tmp_path / "scene", {"left/b.jpg": ignored})
