@@ -1,0 +1,65 @@
+"""The network as a torch module: for training, and for predicting on a GPU."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .architecture import Architecture
+from .layers import NORM_EPSILON, Layers
+from .transformer import Prediction, forward, weight_shapes
+
+__all__ = ["Harmonizer", "Prediction"]
+
+
+class Harmonizer(nn.Module):
+    """Untrained, it predicts the identity with a confidence of 1."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        for name, shape in weight_shapes(architecture).items():
+            self.register_parameter(name, nn.Parameter(_initial(name, shape)))
+
+    def forward(self, frames: Tensor, reference: Tensor) -> Prediction:
+        """Frames are [B, N, 3, S, S] and the reference [B, 3, S, S], in 0..1."""
+        layers = _TorchLayers(dict(self.named_parameters()))
+        # Normal equations do not survive half precision.
+        with torch.autocast(frames.device.type, enabled=False) if self.architecture.fits else nullcontext():
+            return forward(layers, self.architecture, frames.float(), reference.float())
+
+
+def _initial(name: str, shape: tuple[int, ...]) -> Tensor:
+    if name.endswith("/gain"):
+        return torch.ones(shape)
+    if name.endswith(("/bias", "/opening", "head/out/weight")):
+        return torch.zeros(shape)
+    return torch.randn(shape) * (0.5 * shape[1] ** -0.5 if name.endswith("/weight") else 0.1)
+
+
+class _TorchLayers(Layers):
+    xp = torch
+
+    def from_numpy(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.weights["positions"].device)
+
+    def to_numpy(self, array: Tensor) -> np.ndarray:
+        return array.detach().cpu().numpy()
+
+    def linear(self, x: Tensor, name: str) -> Tensor:
+        return functional.linear(x, self.weights[f"{name}/weight"], self.weights[f"{name}/bias"])
+
+    def norm(self, x: Tensor, name: str) -> Tensor:
+        gain, bias = self.weights[f"{name}/gain"], self.weights[f"{name}/bias"]
+        return functional.layer_norm(x, x.shape[-1:], gain, bias, NORM_EPSILON)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return x.sigmoid()
+
+    def silu(self, x: Tensor) -> Tensor:
+        return functional.silu(x)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return functional.scaled_dot_product_attention(query, key, value)
