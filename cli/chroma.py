@@ -6,6 +6,7 @@ from .harmonize import harmonize
 from .program import make_program, run_program
 from .select_ref import select_ref
 from .simulate_isp import simulate_isp
+from .train import train
 
 app = make_program(
     "chroma",
@@ -15,6 +16,7 @@ app = make_program(
         "apply": apply,
         "select-ref": select_ref,
         "simulate-isp": simulate_isp,
+        "train": train,
         "doctor": doctor,
     },
 )

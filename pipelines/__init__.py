@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .render import RenderResult, RenderSettings, render_scene
     from .select_ref import SelectResult, SelectSettings, select_reference
     from .simulate_isp import SimulateResult, SimulateSettings, simulate_photos
+    from .train import TrainResult, TrainSettings, train_network
 
 _MODULES = {
     "apply": ["ApplyResult", "ApplySettings", "apply_grids"],
@@ -27,6 +28,7 @@ _MODULES = {
     "render": ["RenderResult", "RenderSettings", "render_scene"],
     "select_ref": ["SelectResult", "SelectSettings", "select_reference"],
     "simulate_isp": ["SimulateResult", "SimulateSettings", "simulate_photos"],
+    "train": ["TrainResult", "TrainSettings", "train_network"],
 }
 
 __all__ = [
@@ -45,6 +47,8 @@ __all__ = [
     "SelectSettings",
     "SimulateResult",
     "SimulateSettings",
+    "TrainResult",
+    "TrainSettings",
     "apply_grids",
     "diagnose",
     "harmonize_photos",
@@ -52,6 +56,7 @@ __all__ = [
     "render_scene",
     "select_reference",
     "simulate_photos",
+    "train_network",
 ]
 
 

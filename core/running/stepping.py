@@ -30,7 +30,7 @@ def run_steps(fit: Stepper, save: Callable[[], None], *, progress: bool) -> None
     first, start = fit.steps_done, time.monotonic()
     saved = start
     with (
-        _signals_held() as interruptions,
+        signals_held() as interruptions,
         tqdm(
             desc="Fitting",
             total=fit.step_count,
@@ -55,7 +55,7 @@ def run_steps(fit: Stepper, save: Callable[[], None], *, progress: bool) -> None
 
 
 @contextmanager
-def _signals_held() -> Iterator[list[int]]:
+def signals_held() -> Iterator[list[int]]:
     """Put off Ctrl-C and SIGTERM to the end of the block, which sees them in the list. A second one acts."""
     held: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()

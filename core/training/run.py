@@ -1,0 +1,85 @@
+"""A run's folder: what is being trained, the latest checkpoint, the weights so far, and the logs."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+
+from ..collection.walking import is_junk
+from ..errors import Chroma3dError, InputError
+from ..manifests import read_versioned
+from ..network.weights import save_network
+from ..output.atomic import STAGING_PREFIX, atomic_file, write_atomically
+from ..wording import first_few
+from .trainer import Trainer
+
+MANIFEST, CHECKPOINT, WEIGHTS, LOGS = "run.json", "checkpoint.safetensors", "network.safetensors", "logs"
+_CHECKPOINT_LABEL = {"format": "chroma3d-training-checkpoint", "version": "1"}
+_AFRESH = "pass --overwrite to start again, or choose another --out"
+
+
+class Manifest(BaseModel):
+    format: str = "chroma3d-training"
+    version: int = 1
+    job: dict[str, Any]  # all that decides the result
+
+
+@contextmanager
+def claim_run(folder: Path, job: dict[str, Any], *, overwrite: bool) -> Iterator[None]:
+    """Hold `folder` for `job`. It must be empty, or a run of the same job, unless that is to be replaced."""
+    manifest = Manifest(job=json.loads(json.dumps(job)))
+    is_run = (folder / MANIFEST).exists()
+    if is_run:
+        stored = read_versioned(folder / MANIFEST, Manifest, "a training run; choose another --out").job
+        changed = [key for key in stored | manifest.job if stored.get(key) != manifest.job.get(key)]
+        if changed and not overwrite and (folder / CHECKPOINT).exists():
+            raise InputError(f"{folder}: is a run that differs in {first_few(changed)}; {_AFRESH}")
+    elif folder.is_dir() and any(not is_junk(child.name) for child in folder.iterdir()):
+        raise InputError(f"{folder}: holds files that are no training run; choose another --out")
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout as error:
+        raise InputError(f"{folder}: another run is writing here") from error
+    with lock:
+        for leftover in folder.glob(f"{STAGING_PREFIX}*"):
+            leftover.unlink()
+        if is_run and overwrite:
+            (folder / CHECKPOINT).unlink(missing_ok=True)
+            (folder / WEIGHTS).unlink(missing_ok=True)
+            shutil.rmtree(folder / LOGS, ignore_errors=True)
+        write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=2).encode())
+        yield
+
+
+def save_checkpoint(folder: Path, trainer: Trainer) -> None:
+    """The weights go first, so they are never older than the checkpoint."""
+    save_network(folder / WEIGHTS, trainer.model)
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in trainer.state().items()}
+    with atomic_file(folder / CHECKPOINT) as staged:
+        try:
+            safetensors.torch.save_file(tensors, staged, _CHECKPOINT_LABEL)
+        except SafetensorError as error:
+            raise Chroma3dError(f"{folder / CHECKPOINT}: {error}") from error
+
+
+def load_checkpoint(folder: Path, trainer: Trainer) -> None:
+    """Go on from the folder's checkpoint, if it has one."""
+    path = folder / CHECKPOINT
+    if not path.exists():
+        return
+    try:
+        with safe_open(path, "pt") as file:
+            if file.metadata() != _CHECKPOINT_LABEL:
+                raise InputError(f"{path}: not a checkpoint that this chroma3d reads; {_AFRESH}")
+            trainer.restore({name: file.get_tensor(name).clone() for name in file.keys()})  # noqa: SIM118
+    except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
+        raise InputError(f"{path}: damaged, or of another network; {_AFRESH}") from error

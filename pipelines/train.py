@@ -1,0 +1,184 @@
+"""`chroma train`: teach the harmonizing network from folders of scenes."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import cv2
+import safetensors.torch
+import torch
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+from ..core.collection.finding import Failure
+from ..core.devices import choose_device
+from ..core.errors import InputError
+from ..core.network.architecture import PRESETS
+from ..core.network.model import Harmonizer
+from ..core.network.weights import load_network
+from ..core.output.guard import check_apart
+from ..core.resources import available_cores
+from ..core.running.threads import thread_limit
+from ..core.training.loop import train
+from ..core.training.recipes import RECIPES, Recipe
+from ..core.training.run import LOGS, WEIGHTS, claim_run, load_checkpoint
+from ..core.training.sampling import SOURCE_SIDES, Corpus, Sampler
+from ..core.training.scenes import MIN_TO_HOLD_OUT, Scene, find_scenes, find_singles, hold_out
+from ..core.training.team import Team, join_team
+from ..core.training.trainer import Trainer, precision_for
+from ..core.wording import count
+
+MAX_LOADERS = 8  # processes that decode photos for one GPU
+
+
+class TrainSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    preset: Literal["small", "paper"] = "small"
+    singles: tuple[Path, ...] = ()  # folders of unrelated photos
+    weights: str | Path | None = None  # a file or hub id to start from. None: an untrained network
+    steps: PositiveInt | None = None  # None: as `preset` says, like the next four
+    batch: PositiveInt | None = None
+    frames: tuple[int, int] | None = None
+    learning_rate: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    report_every: PositiveInt | None = None
+    stop_at: PositiveInt | None = None  # pause after this step; the schedule stays that of `steps`
+    seed: NonNegativeInt = 0
+    overwrite: bool = False
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: PositiveInt | None = None  # None: this process's share of the cores
+    progress: bool = False  # on stderr
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    out: Path
+    weights: Path
+    logs: Path
+    steps_done: int
+    steps: int
+    loss: float | None  # over the steps since the last report; None if this call took no step
+    psnr: float | None  # on the held-out scenes; None if there are none, or no step was taken
+    input_psnr: float | None  # the same, with no correction
+    held_out: tuple[str, ...]
+    rank: int  # under torchrun, only process 0 writes and validates
+    notes: tuple[str, ...]
+    failures: tuple[Failure, ...] = ()  # always empty: a photo that cannot be read is a note
+
+
+def train_network(
+    scenes: Sequence[str | PathLike[str]], out: str | PathLike[str], *, settings: TrainSettings | None = None
+) -> TrainResult:
+    """Train on the consistent scenes below the folders `scenes`, and keep the run in the folder `out`.
+
+    Raises InputError for unusable input. After an interruption, the same call resumes.
+    """
+    settings, out, roots = settings or TrainSettings(), Path(out), [Path(root) for root in scenes]
+    if not roots and not settings.singles:
+        raise InputError("nothing to train on: name a folder of scenes, or --singles")
+    check_apart(out, [*roots, *settings.singles])
+    with join_team(choose_device(settings.device)) as team:
+        threads = settings.threads or max(1, available_cores() // team.neighbours)
+        cv2.setNumThreads(1)  # its frames are too small to share out
+        with thread_limit(threads):
+            return _train(roots, out, settings, team, threads)
+
+
+def _train(roots: list[Path], out: Path, settings: TrainSettings, team: Team, threads: int) -> TrainResult:
+    recipe, model = _recipe(settings, team), _model(settings)
+    side, speaks = model.architecture.side, settings.progress and team.leads
+    corpus, held_out, notes = _gather(roots, settings, SOURCE_SIDES * side)
+    job = _job(recipe, model, corpus, settings)
+
+    with claim_run(out, job, overwrite=settings.overwrite) if team.leads else nullcontext():
+        trainer = Trainer(model, recipe, team)  # the others wait here until the folder is ready
+        load_checkpoint(out, trainer)
+        if trainer.steps_done:
+            notes.append(f"{out}: already had {trainer.steps_done:,} of {count(recipe.steps, 'step')}")
+        if speaks:
+            print(_describe(trainer, corpus), file=sys.stderr)
+        outcome = train(
+            trainer,
+            Sampler(corpus, recipe, side, settings.seed, team.rank, team.size),
+            held_out,
+            out,
+            until=min(recipe.steps, settings.stop_at or recipe.steps),
+            loaders=min(threads, MAX_LOADERS) if team.device.type == "cuda" else 0,
+            progress=speaks,
+        )
+    return TrainResult(
+        out=out,
+        weights=out / WEIGHTS,
+        logs=out / LOGS,
+        steps_done=trainer.steps_done,
+        steps=recipe.steps,
+        loss=outcome.loss,
+        psnr=outcome.validation.psnr if outcome.validation else None,
+        input_psnr=outcome.validation.input_psnr if outcome.validation else None,
+        held_out=tuple(scene.name for scene in (*held_out.scenes, *held_out.singles)),
+        rank=team.rank,
+        notes=(*notes, *(f"{line}; passed over" for line in outcome.unreadable)),
+    )
+
+
+def _recipe(settings: TrainSettings, team: Team) -> Recipe:
+    preset = RECIPES[settings.preset]
+    chosen = {"steps", "batch", "frames", "learning_rate", "report_every"}
+    recipe = replace(preset, batch=preset.batch + -preset.batch % team.size)
+    recipe = replace(recipe, **settings.model_dump(include=chosen, exclude_none=True))
+    if recipe.batch % team.size:
+        raise InputError(f"--batch {recipe.batch}: cannot be shared equally by {team.size} processes")
+    fewest, most = recipe.frames
+    if not 2 <= fewest <= most:
+        raise InputError(f"--frames {fewest} {most}: expected the fewest, at least 2, and then the most")
+    return recipe
+
+
+def _model(settings: TrainSettings) -> Harmonizer:
+    if settings.weights is not None:
+        return load_network(settings.weights).requires_grad_()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed % 2**64)
+        return Harmonizer(PRESETS[settings.preset])
+
+
+def _gather(roots: list[Path], settings: TrainSettings, long_side: int) -> tuple[Corpus, Corpus, list[str]]:
+    """What to train on, what to validate on, and notes."""
+    found = [find_scenes(root, long_side) for root in roots]
+    notes = [note for _, notes in found for note in notes]
+    scenes, held_scenes = hold_out([scene for scenes, _ in found for scene in scenes])
+    singles, held_singles = hold_out([s for root in settings.singles for s in find_singles(root, long_side)])
+    if not held_scenes and not held_singles:
+        notes.append(f"no validation: holding a scene out takes at least {MIN_TO_HOLD_OUT}")
+    return Corpus(scenes, singles), Corpus(held_scenes, held_singles), notes
+
+
+def _job(recipe: Recipe, model: Harmonizer, corpus: Corpus, settings: TrainSettings) -> dict[str, Any]:
+    """All that decides the result. Photos count by name, so the data may move between machines."""
+
+    def names(scenes: Sequence[Scene]) -> str:
+        return hashlib.sha256(json.dumps([(s.name, s.photos) for s in scenes]).encode()).hexdigest()
+
+    start = settings.weights and hashlib.sha256(safetensors.torch.save(model.state_dict())).hexdigest()
+    return {name: value for name, value in asdict(recipe).items() if name != "report_every"} | {
+        "architecture": asdict(model.architecture),
+        "weights": start,
+        "seed": settings.seed,
+        "scenes": names(corpus.scenes),
+        "singles": names(corpus.singles),
+    }
+
+
+def _describe(trainer: Trainer, corpus: Corpus) -> str:
+    size = sum(parameter.numel() for parameter in trainer.model.parameters())
+    device = trainer.team.device
+    precision = str(precision_for(device)).removeprefix("torch.")
+    return (
+        f"Training {size / 1e6:.1f} M parameters on {trainer.team.size} x {device.type} in {precision}: "
+        f"{count(len(corpus.scenes), 'scene')}, {count(len(corpus.singles), 'single photo')}"
+    )
