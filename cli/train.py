@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
+from ..core.training.recipes import FEATURES
 from ..core.wording import count
 from . import console, options
 
@@ -25,6 +26,13 @@ def train(
         list[Path] | None,
         Option(metavar="DIR", help="Unrelated photos, each cut into overlapping views. Repeatable."),
     ] = None,
+    unpaired: Annotated[
+        list[Path] | None,
+        Option(metavar="DIR", help="Real captures, for the self-supervised rendering loss. Repeatable."),
+    ] = None,
+    features: Annotated[
+        str, Option(metavar="FILE|HUB_ID", help="That loss's feature network: a VGG, or a ResNet-18 or 34.")
+    ] = FEATURES,
     preset: Annotated[
         Literal["small", "paper"],
         Option("--preset", metavar="PRESET", help="small or paper. Sets the network, and the next five."),
@@ -63,6 +71,8 @@ def train(
     settings = TrainSettings(
         preset=preset,
         singles=tuple(singles or ()),
+        unpaired=tuple(unpaired or ()),
+        features=features,
         weights=weights,
         steps=steps,
         batch=batch,

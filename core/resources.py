@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from .photos.formats import PhotoFormat
 from .photos.photo import Header
 
@@ -33,6 +35,11 @@ def available_memory(cgroup: Path = _CGROUP) -> int:
         with suppress(OSError, ValueError):
             memory = min(memory, int((cgroup / file).read_text()))
     return memory
+
+
+def cache_folder(kind: str) -> Path:
+    """Where results that are slow to work out are kept between commands."""
+    return Path(os.environ.get("CHROMA3D_CACHE") or user_cache_path("chroma3d", appauthor=False)) / kind
 
 
 def working_memory(header: Header) -> int:

@@ -24,14 +24,19 @@ from ..core.network.weights import load_network
 from ..core.output.guard import check_apart
 from ..core.resources import available_cores
 from ..core.running.threads import thread_limit
+from ..core.training.features import Features
+from ..core.training.gathering import Gathered, gather, pose_captures
 from ..core.training.loop import train
-from ..core.training.recipes import RECIPES, Recipe
+from ..core.training.recipes import FEATURES, RECIPES, Recipe
+from ..core.training.rendering import RenderingLoss
 from ..core.training.run import LOGS, WEIGHTS, claim_run, load_checkpoint
-from ..core.training.sampling import SOURCE_SIDES, Corpus, Sampler
-from ..core.training.scenes import MIN_TO_HOLD_OUT, Scene, find_scenes, find_singles, hold_out
+from ..core.training.sampling import Corpus, Sampler
+from ..core.training.scenes import Scene
 from ..core.training.team import Team, join_team
 from ..core.training.trainer import Trainer, precision_for
 from ..core.wording import count
+from ..core.workers import Workers
+from ..kernels.rasterize.render import choose_backend
 
 MAX_LOADERS = 8  # processes that decode photos for one GPU
 
@@ -41,6 +46,8 @@ class TrainSettings(BaseModel):
 
     preset: Literal["small", "paper"] = "small"
     singles: tuple[Path, ...] = ()  # folders of unrelated photos
+    unpaired: tuple[Path, ...] = ()  # folders of real captures, for the rendering loss
+    features: str = FEATURES  # that loss's network: a file or hub id
     weights: str | Path | None = None  # a file or hub id to start from. None: an untrained network
     steps: PositiveInt | None = None  # None: as `preset` says, like the next four
     batch: PositiveInt | None = None
@@ -79,9 +86,9 @@ def train_network(
     Raises InputError for unusable input. After an interruption, the same call resumes.
     """
     settings, out, roots = settings or TrainSettings(), Path(out), [Path(root) for root in scenes]
-    if not roots and not settings.singles:
-        raise InputError("nothing to train on: name a folder of scenes, or --singles")
-    check_apart(out, [*roots, *settings.singles])
+    if not (roots or settings.singles or settings.unpaired):
+        raise InputError("nothing to train on: name a folder of scenes, --singles or --unpaired")
+    check_apart(out, [*roots, *settings.singles, *settings.unpaired])
     with join_team(choose_device(settings.device)) as team:
         threads = settings.threads or max(1, available_cores() // team.neighbours)
         cv2.setNumThreads(1)  # its frames are too small to share out
@@ -92,11 +99,19 @@ def train_network(
 def _train(roots: list[Path], out: Path, settings: TrainSettings, team: Team, threads: int) -> TrainResult:
     recipe, model = _recipe(settings, team), _model(settings)
     side, speaks = model.architecture.side, settings.progress and team.leads
-    corpus, held_out, notes = _gather(roots, settings, SOURCE_SIDES * side)
-    job = _job(recipe, model, corpus, settings)
+    gathered = gather(roots, settings.singles, settings.unpaired, side)
+    held_out, rendering = gathered.held_out, None
+    if gathered.captures:
+        rendering = RenderingLoss(
+            Features.load(settings.features, team.device), choose_backend(team.device.type)[0]
+        )
+    job = _job(recipe, model, gathered, settings)
 
     with claim_run(out, job, overwrite=settings.overwrite) if team.leads else nullcontext():
-        trainer = Trainer(model, recipe, team)  # the others wait here until the folder is ready
+        fitting = rendering.device if rendering else team.device
+        posed, skipped = pose_captures(gathered, side, team, fitting, Workers(threads, speaks))
+        corpus, notes = replace(gathered.paired, posed=posed), [*gathered.notes, *skipped]
+        trainer = Trainer(model, recipe, team, rendering)  # the others wait here until the folder is ready
         load_checkpoint(out, trainer)
         if trainer.steps_done:
             notes.append(f"{out}: already had {trainer.steps_done:,} of {count(recipe.steps, 'step')}")
@@ -147,18 +162,7 @@ def _model(settings: TrainSettings) -> Harmonizer:
         return Harmonizer(PRESETS[settings.preset])
 
 
-def _gather(roots: list[Path], settings: TrainSettings, long_side: int) -> tuple[Corpus, Corpus, list[str]]:
-    """What to train on, what to validate on, and notes."""
-    found = [find_scenes(root, long_side) for root in roots]
-    notes = [note for _, notes in found for note in notes]
-    scenes, held_scenes = hold_out([scene for scenes, _ in found for scene in scenes])
-    singles, held_singles = hold_out([s for root in settings.singles for s in find_singles(root, long_side)])
-    if not held_scenes and not held_singles:
-        notes.append(f"no validation: holding a scene out takes at least {MIN_TO_HOLD_OUT}")
-    return Corpus(scenes, singles), Corpus(held_scenes, held_singles), notes
-
-
-def _job(recipe: Recipe, model: Harmonizer, corpus: Corpus, settings: TrainSettings) -> dict[str, Any]:
+def _job(recipe: Recipe, model: Harmonizer, gathered: Gathered, settings: TrainSettings) -> dict[str, Any]:
     """All that decides the result. Photos count by name, so the data may move between machines."""
 
     def names(scenes: Sequence[Scene]) -> str:
@@ -169,8 +173,10 @@ def _job(recipe: Recipe, model: Harmonizer, corpus: Corpus, settings: TrainSetti
         "architecture": asdict(model.architecture),
         "weights": start,
         "seed": settings.seed,
-        "scenes": names(corpus.scenes),
-        "singles": names(corpus.singles),
+        "scenes": names(gathered.paired.scenes),
+        "singles": names(gathered.paired.singles),
+        "unpaired": names(gathered.captures) if gathered.captures else None,
+        "features": Path(settings.features).name if gathered.captures else None,
     }
 
 
@@ -180,5 +186,6 @@ def _describe(trainer: Trainer, corpus: Corpus) -> str:
     precision = str(precision_for(device)).removeprefix("torch.")
     return (
         f"Training {size / 1e6:.1f} M parameters on {trainer.team.size} x {device.type} in {precision}: "
-        f"{count(len(corpus.scenes), 'scene')}, {count(len(corpus.singles), 'single photo')}"
+        f"{count(len(corpus.scenes), 'scene')}, {count(len(corpus.singles), 'single photo')}, "
+        f"{count(len(corpus.posed), 'scene')} with geometry"
     )

@@ -56,7 +56,7 @@ def load_network(source: str | Path | None = None) -> "Harmonizer":
 
 def read_weights(source: str | Path | None = None) -> Weights:
     """From a file, a Hugging Face model's id, or by default the package."""
-    path = SHIPPED if source is None else _locate(str(source))
+    path = SHIPPED if source is None else locate_weights(str(source))
     try:
         with safetensors.safe_open(path, "numpy") as file:
             architecture, sha256 = _read_header(path, file.metadata() or {})
@@ -86,7 +86,8 @@ def _read_header(path: Path, metadata: Mapping[str, str]) -> tuple[Architecture,
         raise InputError(f"{path}: damaged (its header describes no network)") from error
 
 
-def _locate(source: str) -> Path:
+def locate_weights(source: str) -> Path:
+    """A file as it is, or a Hugging Face model's file, downloaded on first use."""
     path = Path(source)
     if path.is_dir():
         raise InputError(f"{path}: is a folder; name the .safetensors file")

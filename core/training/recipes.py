@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from ..isp.presets import Preset
 
+# Feature networks for eq. 6, as Hugging Face ids. The paper's is a VGG.
+FEATURES, SMALLER_FEATURES = "timm/vgg16.tv_in1k", "timm/resnet18.a1_in1k"
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -16,7 +19,7 @@ class Recipe:
     weight_decay: float
     isp: Preset
     single_share: float  # of paired scenes, those cut from a single photo, where there are both kinds
-    unpaired_share: float  # of all scenes, where there are both kinds
+    unpaired_share: float  # of all scenes, those with the rendering loss, where there are both kinds
     report_every: int  # steps between validations, each with a checkpoint
     tv_weight: float = 0.5  # eq. 7
     rendering_weight: float = 0.1  # eq. 7
@@ -45,15 +48,16 @@ RECIPES = {
         report_every=1000,
     ),
     "small": Recipe(
-        steps=10_000,
+        steps=2400,
         batch=4,
-        frames=(4, 6),
-        learning_rate=1e-3,
+        frames=(2, 9),
+        learning_rate=3e-3,
         warm_up=0.03,
         weight_decay=0.01,
         isp=Preset.CAMERA,
-        single_share=0.75,
+        single_share=0.85,
         unpaired_share=0.1,
-        report_every=250,
+        report_every=400,
+        tv_weight=0.1,
     ),
 }

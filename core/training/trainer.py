@@ -9,6 +9,7 @@ from ..errors import Chroma3dError
 from ..network.model import Harmonizer
 from .losses import confidence_loss, slice_frames, total_variation
 from .recipes import Recipe
+from .rendering import RenderingLoss
 from .sampling import Draw
 from .team import Team
 
@@ -31,9 +32,11 @@ def predict(model: torch.nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Trainer:
-    def __init__(self, model: Harmonizer, recipe: Recipe, team: Team) -> None:
+    def __init__(
+        self, model: Harmonizer, recipe: Recipe, team: Team, rendering: RenderingLoss | None = None
+    ) -> None:
         self.model, self.recipe, self.team = model.to(team.device).train(), recipe, team
-        self.steps_done = 0
+        self.steps_done, self._rendering = 0, rendering
         self._shared = team.share(self.model)
         matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
         others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
@@ -56,14 +59,24 @@ class Trainer:
         return dict(zip(terms, means.tolist(), strict=True))
 
     def _losses(self, draw: Draw) -> dict[str, Tensor]:
+        """Eq. 7 and its terms."""
         inputs, targets = draw.pairs(self.team.device)
         grids, confidence = predict(self._shared, inputs)
         frames = inputs[:, 1:].contiguous()
         corrected, trust = slice_frames(grids, frames), slice_frames(confidence, frames)
-        paired = confidence_loss(corrected, targets[:, 1:], trust).mean()
-        smoothness = total_variation(grids).mean()
-        total = paired + self.recipe.tv_weight * smoothness
-        return {"total": total, "confidence": paired, "total_variation": smoothness}
+        # Masked rather than skipped, so that every weight has a gradient in every process.
+        supervised = (confidence_loss(corrected, targets[:, 1:], trust) * draw.paired(frames.device)).mean()
+        smoothness, rendered = total_variation(grids).mean(), grids.new_zeros(())
+        for example, scene, colours in zip(draw.examples, inputs, corrected, strict=True):
+            if self._rendering and example.views:
+                rendered = rendered + self._rendering(example.views, scene[0], colours) / len(inputs)
+        total = supervised + self.recipe.tv_weight * smoothness + self.recipe.rendering_weight * rendered
+        return {
+            "total": total,
+            "confidence": supervised,
+            "total_variation": smoothness,
+            "rendering": rendered,
+        }
 
     def state(self) -> dict[str, Tensor]:
         tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}

@@ -1,0 +1,97 @@
+"""The perceptual distance of eq. 6: early features of a network that was trained on ImageNet."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from torch.nn import functional
+
+from ..errors import InputError
+from ..network.weights import locate_weights
+from .recipes import SMALLER_FEATURES
+
+MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+STAGES = 3  # deeper features hardly depend on colour
+_TRUNK = re.compile(r"(features|conv1|bn1|layer\d)\.")
+
+
+@dataclass(frozen=True)
+class Features:
+    """A VGG without batch normalization, or a ResNet-18 or 34, named as in torchvision and timm."""
+
+    weights: Mapping[str, Tensor]
+
+    @classmethod
+    def load(cls, source: str, device: torch.device) -> "Features":
+        """From a safetensors file, or a Hugging Face model's id."""
+        try:
+            path = locate_weights(source)
+        except InputError as error:
+            raise InputError(
+                f"{error}; --features names another network, such as {SMALLER_FEATURES}"
+            ) from error
+        try:
+            with safe_open(path, "pt") as file:
+                names = filter(_TRUNK.match, file.keys())
+                features = cls({name: file.get_tensor(name).float().to(device) for name in names})
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"{path}: damaged, or not a safetensors file ({error})") from error
+        try:
+            known = len(features.of(torch.zeros(1, 32, 32, 3, device=device))) == STAGES
+        except (KeyError, RuntimeError):
+            known = False
+        if not known:
+            raise InputError(f"{source}: is neither a plain VGG nor a ResNet-18 or 34 (--features)")
+        return features
+
+    def of(self, images: Tensor) -> list[Tensor]:
+        """Each stage's activations for [N, h, w, 3] in 0..1."""
+        planes = ((images - images.new_tensor(MEAN)) / images.new_tensor(DEVIATION)).permute(0, 3, 1, 2)
+        stages = self._vgg(planes) if "features.0.weight" in self.weights else self._resnet(planes)
+        return [stage for _, stage in zip(range(STAGES), stages, strict=False)]
+
+    def distance(self, images: Tensor, targets: Tensor) -> Tensor:
+        """[N]: L1 at each stage, as a share of the target's activations, so any network gives a like size."""
+        shares = [
+            (ours - theirs).abs().mean((1, 2, 3)) / (theirs.mean((1, 2, 3)) + 1e-6)
+            for ours, theirs in zip(self.of(images), self.of(targets), strict=True)
+        ]
+        return torch.stack(shares).mean(0)
+
+    def _vgg(self, x: Tensor) -> Iterator[Tensor]:
+        """Layers are numbered in a row: a ReLU follows each convolution, and a pooling each stage."""
+        index = 0
+        while f"features.{index}.weight" in self.weights:
+            weight, bias = (self.weights[f"features.{index}.{part}"] for part in ("weight", "bias"))
+            x = functional.conv2d(x, weight, bias, padding=1).relu()
+            index += 2
+            if f"features.{index}.weight" not in self.weights:
+                yield x
+                x, index = functional.max_pool2d(x, 2), index + 1
+
+    def _resnet(self, x: Tensor) -> Iterator[Tensor]:
+        x = self._normalized(x, "conv1", "bn1", stride=2).relu()
+        yield x
+        x = functional.max_pool2d(x, 3, stride=2, padding=1)
+        for layer in range(1, 5):
+            blocks = sorted({name[:9] for name in self.weights if name.startswith(f"layer{layer}.")})
+            if not blocks:
+                return
+            for at in blocks:
+                stride, shortcut = 1, x
+                if f"{at}downsample.0.weight" in self.weights:
+                    stride, shortcut = 2, self._normalized(x, f"{at}downsample.0", f"{at}downsample.1", 2)
+                x = self._normalized(x, f"{at}conv1", f"{at}bn1", stride).relu()
+                x = (self._normalized(x, f"{at}conv2", f"{at}bn2", 1) + shortcut).relu()
+            yield x
+
+    def _normalized(self, x: Tensor, convolution: str, norm: str, stride: int) -> Tensor:
+        weight = self.weights[f"{convolution}.weight"]
+        x = functional.conv2d(x, weight, stride=stride, padding=weight.shape[-1] // 2)
+        mean, variance, gain, bias = (
+            self.weights[f"{norm}.{part}"] for part in ("running_mean", "running_var", "weight", "bias")
+        )
+        return functional.batch_norm(x, mean, variance, gain, bias)
