@@ -22,11 +22,20 @@ def harmonize(
         Option(metavar="FILE", help="The photo to match: one of PHOTOS or any other. By default, the best."),
     ] = None,
     method: Annotated[
-        Literal["auto", "match"],
+        Literal["auto", "network", "match"],
         Option(
-            "--method", metavar="METHOD", help="match solves from what the photos share; auto means match."
+            "--method",
+            metavar="METHOD",
+            help="network predicts in one pass; match solves from what the photos share; auto joins the two.",
         ),
     ] = "auto",
+    weights: Annotated[
+        str | None, Option(metavar="FILE|HUB_ID", help="Another network than the one that comes with chroma.")
+    ] = None,
+    confidence: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Also write a map for each photo: white where it is surely right."),
+    ] = None,
     masks: options.Masks = None,
     exclude: options.Exclude = None,
     max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
@@ -48,6 +57,8 @@ def harmonize(
 
     settings = HarmonizeSettings(
         method=method,
+        weights=weights,
+        confidence=confidence,
         masks=masks,
         exclude=tuple(exclude or ()),
         max_pixels=max_pixels,

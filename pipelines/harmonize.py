@@ -1,11 +1,13 @@
 """`chroma harmonize`: estimate a grid per photo on small copies, save the grids, apply them at full size."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+import numpy as np
 from pydantic import NonNegativeInt
 
 from ..core.collection.finding import Collection, Entry, Failure, find_photos
@@ -17,13 +19,19 @@ from ..core.grids.store import MANIFEST, GridPhoto, GridStore, Reference, encode
 from ..core.output.naming import beside
 from ..core.photos.thumbnail import read_thumbnail
 from . import __version__
+from .confidence import open_maps, write_maps
 from .job import locate_reference
 from .mirror import open_mirror
 from .settings import WriteSettings
 
+if TYPE_CHECKING:
+    from ..core.network.weights import Weights
+
 
 class HarmonizeSettings(WriteSettings):
-    method: Literal["auto", "match"] = "auto"
+    method: Literal["auto", "network", "match"] = "auto"
+    weights: str | Path | None = None  # a file or a Hugging Face id; None: those in the package
+    confidence: Path | None = None  # a folder to write confidence maps to
     masks: Path | None = None
     seed: NonNegativeInt = 0
 
@@ -35,7 +43,7 @@ class HarmonizeResult:
     reference: Path
     method: str
     written: dict[str, str]  # each photo's name, to its name in the output
-    guessed: tuple[str, ...]  # no match links these to the reference: they were corrected by statistics
+    guessed: tuple[str, ...]  # no match links these to the reference: they were corrected without one
     failures: tuple[Failure, ...]  # these were not written
     notes: tuple[str, ...]
 
@@ -45,6 +53,7 @@ class _Estimate:
     store: GridStore
     failures: Sequence[Failure]
     notes: Sequence[str]
+    confidence: dict[str, np.ndarray] | None = None  # a grid for each name
 
 
 def harmonize_photos(
@@ -64,14 +73,21 @@ def harmonize_photos(
     out = beside(collection.root, "-harmonized") if out is None else Path(out)
     reference = None if ref is None else locate_reference(Path(ref), collection, settings.max_pixels)
     device = slicing_device(settings.device)
+    weights = _weights(settings)
 
     command = f"harmonize {reference.name}" if reference else "harmonize"
+    command += f" {weights.sha256}" if weights else ""
     inputs = [reference.path] if reference else []
-    with open_mirror(collection, out, settings, command=command, inputs=inputs) as mirror:
-        if mirror.has_record(MANIFEST):
+    with ExitStack() as stack:
+        mirror = stack.enter_context(open_mirror(collection, out, settings, command=command, inputs=inputs))
+        maps = None
+        if settings.confidence:
+            claim = open_maps(settings.confidence, collection, mirror, inputs, overwrite=settings.overwrite)
+            maps = stack.enter_context(claim)
+        if mirror.has_record(MANIFEST) and not maps:  # the store holds no confidence
             estimate = _recall(load_store(mirror.records), collection, settings)
         else:
-            estimate = _estimate(collection, reference, settings)
+            estimate = _estimate(collection, reference, weights, device, settings)
             for name, content in encode_store(estimate.store).items():
                 mirror.write_record(name, content)
         store = estimate.store
@@ -81,6 +97,8 @@ def harmonize_photos(
             unchanged=[] if store.reference.outside else [store.reference.name],
             failures=estimate.failures,
         )
+        if maps and estimate.confidence:
+            write_maps(maps, collection, estimate.confidence, mirrored.written, settings)
     reference = reference or next(e for e in collection.photos if e.name == store.reference.name)
     return HarmonizeResult(
         out=out,
@@ -94,8 +112,26 @@ def harmonize_photos(
     )
 
 
-def _estimate(collection: Collection, reference: Entry | None, settings: HarmonizeSettings) -> _Estimate:
-    from ..core.harmonize.match import match_grids, thumbnail_side
+def _weights(settings: HarmonizeSettings) -> "Weights | None":
+    if settings.method != "match":
+        from ..core.network.weights import read_weights
+
+        return read_weights(settings.weights)
+    for option, value in (("--weights", settings.weights), ("--confidence", settings.confidence)):
+        if value is not None:
+            raise InputError(f"{option}: needs the network, which --method match does not use")
+    return None
+
+
+def _estimate(
+    collection: Collection,
+    reference: Entry | None,
+    weights: "Weights | None",
+    device: str,
+    settings: HarmonizeSettings,
+) -> _Estimate:
+    from ..core.harmonize.match import thumbnail_side
+    from ..core.harmonize.methods import harmonize_grids
 
     workers, side = settings.workers(), thumbnail_side(len(collection.photos))
     outside = reference is not None and reference not in collection.photos
@@ -103,9 +139,9 @@ def _estimate(collection: Collection, reference: Entry | None, settings: Harmoni
     previews = read_thumbnails(collection.photos, side, workers, settings.max_pixels)
     names, thumbnails = [entry.name for entry in previews.entries], [*previews.thumbnails, *extra]
 
-    tracks, notes = None, list[str]()
+    tracks, notes, matching = None, list[str](), settings.method != "network"
     if workspace := collection.workspace:
-        if workspace.models:
+        if workspace.models and matching:
             from ..core.colmap.tracks import read_tracks
 
             tracks, notes = read_tracks(workspace, names, previews.sizes)
@@ -125,7 +161,16 @@ def _estimate(collection: Collection, reference: Entry | None, settings: Harmoni
     else:
         raise InputError(next(f.message for f in previews.failures if f.name == reference.name))
 
-    solution = match_grids(thumbnails, index, tracks=tracks, workers=workers, seed=settings.seed)
+    solution = harmonize_grids(
+        thumbnails,
+        index,
+        weights,
+        matching=matching,
+        tracks=tracks,
+        workers=workers,
+        seed=settings.seed,
+        device=device,
+    )
     store = GridStore(
         grids=solution.grids[: len(names)],
         photos=tuple(
@@ -138,14 +183,16 @@ def _estimate(collection: Collection, reference: Entry | None, settings: Harmoni
         icc_profile=thumbnails[index].icc_profile,
         settings={
             "chroma3d": __version__,
-            "method": "match",
+            "method": settings.method,
+            "weights_sha256": weights.sha256 if weights else None,
             "seed": settings.seed,
             "thumbnail_side": side,
             "masks": settings.masks is not None,
             "tracks": tracks is not None,
         },
     )
-    return _Estimate(store, previews.failures, notes)
+    confidence = None if solution.confidence is None else dict(zip(names, solution.confidence, strict=False))
+    return _Estimate(store, previews.failures, notes, confidence)
 
 
 def _recall(store: GridStore, collection: Collection, settings: HarmonizeSettings) -> _Estimate:

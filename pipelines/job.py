@@ -12,7 +12,8 @@ from ..core.photos.reading import read_header
 from . import __version__
 from .settings import ReadSettings
 
-_WITHOUT_EFFECT_ON_RESULTS = {"threads", "device", "progress", "overwrite", "max_pixels", "exclude", "masks"}
+_WITHOUT_EFFECT_ON_RESULTS = {"threads", "device", "progress", "overwrite", "max_pixels", "confidence"}
+_COUNTED_BY_CONTENT = {"exclude", "masks", "weights"}
 
 
 def locate_reference(ref: Path, collection: Collection, max_pixels: int) -> Entry:
@@ -40,5 +41,5 @@ def fingerprint(command: str, settings: ReadSettings, names: Sequence[str], file
         with suppress(OSError):
             status = path.stat()
             states.append((path.name, status.st_size, status.st_mtime_ns))
-    options = settings.model_dump(mode="json", exclude=_WITHOUT_EFFECT_ON_RESULTS)
+    options = settings.model_dump(mode="json", exclude=_WITHOUT_EFFECT_ON_RESULTS | _COUNTED_BY_CONTENT)
     return hashlib.sha256(json.dumps([command, __version__, options, names, states]).encode()).hexdigest()

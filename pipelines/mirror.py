@@ -60,7 +60,7 @@ class Mirror:
         self, collection: Collection, sources: Sequence[_Source], output: Output, settings: WriteSettings
     ) -> None:
         self._collection, self._sources, self._output, self._settings = collection, sources, output, settings
-        self.records = output.records
+        self.folder, self.records, self.job = output.folder, output.records, output.job
 
     def has_record(self, name: str) -> bool:
         """Whether an earlier run of this very job left that record."""

@@ -1,17 +1,17 @@
 """From a collection of photos to what a scene is fitted to: posed views in the reference's colours."""
 
 import hashlib
-import os
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 import numpy as np
-from platformdirs import user_cache_path
 
 from ..core.collection.finding import Collection, Entry, Failure
 from ..core.collection.thumbnails import Previews, read_thumbnails
 from ..core.errors import InputError
-from ..core.harmonize.match import match_grids, thumbnail_side
+from ..core.harmonize.match import thumbnail_side
+from ..core.harmonize.methods import harmonize_grids
+from ..core.network.weights import read_weights
 from ..core.photos.thumbnail import Thumbnail
 from ..core.poses.capture import load_capture
 from ..core.poses.given import workspace_poses
@@ -19,6 +19,7 @@ from ..core.poses.model import Poses, model_tracks, posed_images
 from ..core.poses.outside import register_photo
 from ..core.poses.recover import recover_poses
 from ..core.reference.ranking import rank_references
+from ..core.resources import cache_folder
 from ..core.scene.views import Capture
 from ..core.wording import first_few
 from ..core.workers import Workers
@@ -76,7 +77,7 @@ def prepare_views(
     _check_two_are_usable(previews, given)
 
     poses = given or recover_poses(
-        previews.entries, _cache(), workers=workers, seed=seed, max_pixels=max_pixels
+        previews.entries, cache_folder("poses"), workers=workers, seed=seed, max_pixels=max_pixels
     )
     model, notes = poses.model, [*poses.notes]
     posed = posed_images(model, [entry.name for entry in previews.entries])
@@ -96,7 +97,8 @@ def prepare_views(
         ranking = rank_references(thumbnails, workers=workers)
         index = ranking.best
         notes += [ranking.note] if ranking.note else []
-    solution = match_grids(thumbnails, index, tracks=model_tracks(model, names), workers=workers, seed=seed)
+    tracks = model_tracks(model, names)
+    solution = harmonize_grids(thumbnails, index, read_weights(), tracks=tracks, workers=workers, seed=seed)
     if guessed := [name for name, is_guessed in zip(names, solution.guessed, strict=True) if is_guessed]:
         notes.append(f"colours were guessed, as no match links them to the reference: {first_few(guessed)}")
 
@@ -107,6 +109,9 @@ def prepare_views(
         long_side,
         workers=workers,
         recolour=lambda name, rgb: rgb if name == names[index] else apply_grid(grid_of[name], rgb),
+        confidence=None
+        if solution.confidence is None
+        else dict(zip(names, solution.confidence, strict=True)),
         max_pixels=max_pixels,
     )
     paths = {entry.name: entry.path for entry in collection.photos}
@@ -135,10 +140,6 @@ def _check_two_are_usable(previews: Previews, given: Poses | None) -> None:
     names = [entry.name for entry in previews.entries]
     if previews.failures and len(posed_images(given.model, names) if given else names) < 2:
         raise InputError(f"{previews.failures[0].message}; that leaves fewer than the 2 photos a scene needs")
-
-
-def _cache() -> Path:
-    return Path(os.environ.get("CHROMA3D_CACHE") or user_cache_path("chroma3d", appauthor=False)) / "poses"
 
 
 def _free_name(name: str, collection: Collection) -> str:

@@ -29,7 +29,7 @@ from ..core.training.gathering import Gathered, gather, pose_captures
 from ..core.training.loop import train
 from ..core.training.recipes import FEATURES, RECIPES, Recipe
 from ..core.training.rendering import RenderingLoss
-from ..core.training.run import LOGS, WEIGHTS, claim_run, load_checkpoint
+from ..core.training.run import LOGS, WEIGHTS, check_run, claim_run, load_checkpoint
 from ..core.training.sampling import Corpus, Sampler
 from ..core.training.scenes import Scene
 from ..core.training.team import Team, join_team
@@ -100,17 +100,18 @@ def _train(roots: list[Path], out: Path, settings: TrainSettings, team: Team, th
     recipe, model = _recipe(settings, team), _model(settings)
     side, speaks = model.architecture.side, settings.progress and team.leads
     gathered = gather(roots, settings.singles, settings.unpaired, side)
+    job = _job(recipe, model, gathered, settings)
+    check_run(out, job, overwrite=settings.overwrite)  # before the long wait for geometry
     held_out, rendering = gathered.held_out, None
     if gathered.captures:
         rendering = RenderingLoss(
             Features.load(settings.features, team.device), choose_backend(team.device.type)[0]
         )
-    job = _job(recipe, model, gathered, settings)
+    fitting = rendering.device if rendering else team.device
+    posed, skipped = pose_captures(gathered, side, team, fitting, Workers(threads, speaks))
+    corpus, notes = replace(gathered.paired, posed=posed), [*gathered.notes, *skipped]
 
     with claim_run(out, job, overwrite=settings.overwrite) if team.leads else nullcontext():
-        fitting = rendering.device if rendering else team.device
-        posed, skipped = pose_captures(gathered, side, team, fitting, Workers(threads, speaks))
-        corpus, notes = replace(gathered.paired, posed=posed), [*gathered.notes, *skipped]
         trainer = Trainer(model, recipe, team, rendering)  # the others wait here until the folder is ready
         load_checkpoint(out, trainer)
         if trainer.steps_done:

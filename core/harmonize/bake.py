@@ -1,17 +1,18 @@
 """Turning a colour mapping into the bilateral grid that imitates it best on one photo.
 
-S counts colours, and V = HEIGHT * WIDTH the grid's columns of vertices.
+S counts colours, and V the grid's columns of vertices.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
+from ..grids.interpolation import hats
 from .highlights import neutralize_highlights
 from .light import lattice
 from .response import LUMA
 
-DEPTH, HEIGHT, WIDTH = 17, 9, 9
+DEPTH, WIDTH = 17, 9  # levels, and vertices along each side
 SPARE_WEIGHT = 0.02
 
 Mapping = Callable[[np.ndarray, np.ndarray], np.ndarray]  # colours [3, S], positions [V, 2, 1] to [V, 3, S]
@@ -19,41 +20,55 @@ Mapping = Callable[[np.ndarray, np.ndarray], np.ndarray]  # colours [3, S], posi
 _TERMS = np.array([[0, 0, 0, 1], [1, -1, 0, 0], [0, -1, 1, 0]], np.float32)  # 1, R - G and B - G
 
 
-def identity_grid() -> np.ndarray:
-    return np.tile(np.eye(3, 4, dtype=np.float32).reshape(12, 1, 1, 1), (1, DEPTH, HEIGHT, WIDTH))
+def identity_grid(columns: int = WIDTH) -> np.ndarray:
+    return np.tile(np.eye(3, 4, dtype=np.float32).reshape(12, 1, 1, 1), (1, DEPTH, columns, columns))
 
 
-def bake_grid(mapping: Mapping, colours: np.ndarray) -> np.ndarray:
-    """[12, DEPTH, HEIGHT, WIDTH]. `colours` [3, S] are the photo's own, which matter most."""
+def grid_mapping(grid: np.ndarray) -> Mapping:
+    """What a grid [12, D, H, W] of any size does."""
+    depth, height, width = grid.shape[1:]
+
+    def mapping(rgb: np.ndarray, xy: np.ndarray) -> np.ndarray:
+        places = hats(xy[:, 1, 0], height)[:, :, None] * hats(xy[:, 0, 0], width)[:, None]
+        columns = places.reshape(len(xy), -1) @ grid.reshape(12 * depth, -1).T
+        terms = np.vstack([rgb, np.ones_like(rgb[:1])])[:, None] * hats(LUMA @ rgb, depth).T
+        return (columns.reshape(-1, 4 * depth) @ terms.reshape(4 * depth, -1)).reshape(len(xy), 3, -1)
+
+    return mapping
+
+
+def bake_grid(mapping: Mapping, colours: np.ndarray, columns: int = WIDTH) -> np.ndarray:
+    """[12, DEPTH, columns, columns]. `colours` [3, S] are the photo's own, which matter most."""
     spare = _spare_colours()
     palette = np.concatenate([colours, spare], axis=1)
     weights = np.concatenate([np.ones(colours.shape[1]), np.full(spare.shape[1], SPARE_WEIGHT)])
-    mapped = neutralize_highlights(palette, mapping(palette, lattice(WIDTH, HEIGHT).T[..., None]))
+    mapped = neutralize_highlights(palette, mapping(palette, lattice(columns, columns).T[..., None]))
     design = design_matrix(palette)
     fit = np.linalg.solve((design * weights) @ design.T + 1e-6 * np.eye(len(design)), design * weights)
     # Output is clamped anyway, and following a curve far past the clamp would cost accuracy before it.
-    return _with_tones_in_order(identity_grid() + as_grid((mapped.clip(-0.05, 1.05) - palette) @ fit.T))
+    change = as_grid((mapped.clip(-0.05, 1.05) - palette) @ fit.T, columns)
+    return _with_tones_in_order(identity_grid(columns) + change)
 
 
 def design_matrix(rgb: np.ndarray) -> np.ndarray:
     """[DEPTH * 3, S]. Each depth has an offset, and a slope for each of two colour differences."""
-    hats = np.maximum(1 - abs((LUMA @ rgb).clip(0, 1) * (DEPTH - 1) - np.arange(DEPTH)[:, None]), 0)
-    return (hats[:, None] * (_TERMS[:, :3] @ rgb + _TERMS[:, 3:])).reshape(DEPTH * 3, -1)
+    levels = hats(LUMA @ rgb, DEPTH).T
+    return (levels[:, None] * (_TERMS[:, :3] @ rgb + _TERMS[:, 3:])).reshape(DEPTH * 3, -1)
 
 
-def as_grid(coefficients: np.ndarray) -> np.ndarray:
+def as_grid(coefficients: np.ndarray, columns: int) -> np.ndarray:
     """Coefficients [V, 3, DEPTH * 3] of `design_matrix`, as a grid."""
-    affine = coefficients.reshape(HEIGHT, WIDTH, 3, DEPTH, 3) @ _TERMS
-    return affine.transpose(2, 4, 3, 0, 1).reshape(12, DEPTH, HEIGHT, WIDTH).astype(np.float32)
+    affine = coefficients.reshape(columns, columns, 3, DEPTH, 3) @ _TERMS
+    return affine.transpose(2, 4, 3, 0, 1).reshape(12, DEPTH, columns, columns).astype(np.float32)
 
 
 def _with_tones_in_order(grid: np.ndarray) -> np.ndarray:
     """Shift the offsets so that a grey ramp never gets darker, as the polish or the fit can make it."""
-    matrices = grid.reshape(3, 4, DEPTH, HEIGHT, WIDTH).copy()
+    matrices = grid.reshape(3, 4, *grid.shape[1:]).copy()
     levels = np.linspace(0, 1, DEPTH, dtype=np.float32)[:, None, None]
     for _ in range(6):  # a clamped channel does not follow its offset, so one pass can fall short
         ramp = (matrices[:, :3].sum(axis=1) * levels + matrices[:, 3]).clip(0, 1)
-        luma = np.tensordot(LUMA, ramp, 1)  # [DEPTH, HEIGHT, WIDTH]
+        luma = np.tensordot(LUMA, ramp, 1)  # [DEPTH, H, W]
         above, below = np.maximum.accumulate(luma), np.minimum.accumulate(luma[::-1])[::-1]
         matrices[:, 3] += (above + below) / 2 - luma
     return matrices.reshape(grid.shape)

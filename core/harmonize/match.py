@@ -15,18 +15,20 @@ from .bake import bake_grid, identity_grid
 from .guess import Recolouring, guess_correction, profile_conversion
 from .highlights import lift_highlights
 from .light import modes_at
+from .palette import is_in_colour, palette_of
 from .polish import fit_polish
 from .response import LUMA, Response
 from .solve import solve_responses
 
 MIRRORED_ORIENTATIONS = (2, 4, 5, 7)
-PALETTE_SIZE = 448
 
 
 @dataclass(frozen=True)
 class Solution:
     grids: np.ndarray  # [N, 12, D, H, W] float32, photo to reference
     guessed: np.ndarray  # [N] bool: no chain of overlaps joins the photo to the reference
+    groups: np.ndarray  # [N] a number that photos share if such a chain joins them
+    cover: np.ndarray  # [N] the sum of the extents of each photo's overlaps
 
 
 def thumbnail_side(photo_count: int) -> int:
@@ -53,8 +55,8 @@ def match_grids(
 def grids_from_overlaps(
     thumbnails: Sequence[Thumbnail], reference: int, overlaps: Sequence[Overlap], workers: Workers
 ) -> Solution:
-    palettes = list(workers.map(_palette, thumbnails))
-    in_colour = np.array([_is_in_colour(palette) for palette in palettes])
+    palettes = list(workers.map(palette_of, thumbnails))
+    in_colour = np.array([is_in_colour(palette) for palette in palettes])
     groups = connected_groups(len(thumbnails), [overlap.pair for overlap in overlaps])
     members = [np.flatnonzero(groups == group) for group in range(groups.max() + 1)]
     anchors = [reference if reference in group else _most_typical(group, palettes) for group in members]
@@ -97,24 +99,16 @@ def grids_from_overlaps(
                 overlaps_of[index].append(overlap)
     target = pooled_colours(groups[reference])
     onward = [anchor_to_reference(group) for group in range(len(members))]
-    return Solution(np.stack(list(workers.map(bake, range(len(thumbnails))))), groups != groups[reference])
+    grids = np.stack(list(workers.map(bake, range(len(thumbnails)))))
+    cover = np.zeros(len(thumbnails))
+    for overlap in overlaps:
+        cover[list(overlap.pair)] += overlap.extent
+    return Solution(grids, groups != groups[reference], groups, cover)
 
 
 def _flipped(thumbnail: Thumbnail) -> Thumbnail:
     valid = None if thumbnail.valid is None else thumbnail.valid[:, ::-1].copy()
     return replace(thumbnail, rgb=thumbnail.rgb[:, ::-1].copy(), valid=valid)
-
-
-def _palette(thumbnail: Thumbnail) -> np.ndarray:
-    """[3, PALETTE_SIZE] float32: a sample of the photo's unmasked colours."""
-    valid = thumbnail.valid
-    pixels = thumbnail.rgb[valid] if valid is not None and valid.any() else thumbnail.rgb.reshape(-1, 3)
-    chosen = pixels[np.random.default_rng(0).integers(len(pixels), size=PALETTE_SIZE)]
-    return chosen.T * np.float32(1 / np.iinfo(pixels.dtype).max)
-
-
-def _is_in_colour(palette: np.ndarray) -> bool:
-    return bool(np.ptp(palette, axis=0).mean() > 0.01 * palette.mean())
 
 
 def _most_typical(group: np.ndarray, palettes: Sequence[np.ndarray]) -> int:

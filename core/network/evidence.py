@@ -2,7 +2,7 @@
 
 A grid is a sum of T terms, each a colour matrix times a function of tone times a function of position.
 Each of R samples is a colour of the frame and one of the reference: first the two halves of Q pairs of
-patches, then pairs of quantiles. A sample gives three equations: brightness, and two of hue.
+patches, then pairs of statistics. A sample gives three equations: brightness, and two of hue.
 """
 
 from dataclasses import dataclass, fields
@@ -11,11 +11,12 @@ from itertools import product
 
 import numpy as np
 
+from ..grids.interpolation import hats
 from .architecture import Architecture
 from .patches import CUES, LUMA, Candidates, patch_centres
 
 QUANTILES = 12
-POOLED_SAMPLES = 2 * QUANTILES  # by brightness, and channel by channel
+POOLED_SAMPLES = 2 * QUANTILES + 6  # by brightness, channel by channel, and the ends of the colours' axes
 PATCH_FEATURES = CUES + 22
 FRAME_FEATURES = 3 * 3 * (POOLED_SAMPLES + 1)
 TONES = 7
@@ -77,8 +78,8 @@ def term_places(architecture: Architecture) -> np.ndarray:
 
 @cache
 def _sample_places(architecture: Architecture) -> np.ndarray:
-    """[R, T]. Quantiles have no position, so they say nothing of the terms that depend on one."""
-    across, down = (_hats(axis, architecture.columns) for axis in patch_centres(architecture).T)
+    """[R, T]. Statistics have no position, so they say nothing of the terms that depend on one."""
+    across, down = (hats(axis, architecture.columns) for axis in patch_centres(architecture).T)
     at_patches = (down[:, :, None] * across[:, None]).reshape(len(down), -1) @ term_places(architecture).T
     everywhere = np.tile(~_WAVES.any(axis=1), (POOLED_SAMPLES, 1))
     return np.concatenate([at_patches.repeat(2, axis=0), everywhere], dtype=np.float32)
@@ -96,7 +97,7 @@ def _of_frame(
     theirs = np.concatenate([partners.theirs.reshape(-1, 3), their_pooled[:-1]])
 
     tones = _tones(ranked, architecture.levels)
-    strengths = (_hats(own @ LUMA, architecture.levels) @ tones) * _sample_places(architecture)
+    strengths = (hats(own @ LUMA, architecture.levels) @ tones) * _sample_places(architecture)
     design = (gain * own @ _EQUATIONS[:3] + _EQUATIONS[3]).reshape(-1, 3, TERMS) * strengths[:, None]
 
     def logs(colours: np.ndarray, about: float) -> np.ndarray:
@@ -122,7 +123,7 @@ def _of_frame(
 
 
 def _pooled(planes: np.ndarray) -> np.ndarray:
-    """[POOLED_SAMPLES + 1, 3] of a picture [3, S, S]: its quantiles, then the mean size of its edges."""
+    """[POOLED_SAMPLES + 1, 3] of a picture [3, S, S]: its statistics, then the mean size of its edges."""
     pixels = planes[:, ::2, ::2].reshape(3, -1)
     # Closer together at both ends, where curves bend and cameras clip.
     edges = (0.5 - 0.5 * np.cos(np.linspace(0, np.pi, QUANTILES + 1))) * pixels.shape[1]
@@ -130,7 +131,13 @@ def _pooled(planes: np.ndarray) -> np.ndarray:
     counts = np.diff(starts, append=pixels.shape[1]).clip(1)
     orders = pixels[:, np.argsort(LUMA @ pixels)], np.sort(pixels, axis=1)
     means = [(np.add.reduceat(ordered, starts, axis=1) / counts).T for ordered in orders]
-    return np.vstack([*means, 8 * abs(np.diff(planes, axis=1)).mean(axis=(1, 2))], dtype=np.float32)
+    # A Cholesky factor, brightness first: a change of exposure or saturation only scales its columns.
+    factor = np.linalg.cholesky(np.cov(OPPONENTS @ pixels) + 1e-6 * np.eye(3))
+    axes, centre = np.linalg.solve(OPPONENTS, factor * [1, 2, 2]).T, pixels.mean(axis=1)
+    return np.vstack(
+        [*means, centre + axes, centre - axes, 8 * abs(np.diff(planes, axis=1)).mean(axis=(1, 2))],
+        dtype=np.float32,
+    )
 
 
 def _tones(ranked: np.ndarray, levels: int) -> np.ndarray:
@@ -140,10 +147,3 @@ def _tones(ranked: np.ndarray, levels: int) -> np.ndarray:
     along = 0.6 * rank + 0.4 * np.sqrt(luma)
     bumps = np.exp(-np.square((along[:, None] - np.linspace(0, 1, TONES, dtype=np.float32)) * (TONES - 2)))
     return np.column_stack([np.ones(levels, np.float32), bumps])[:, _TONE_OF]
-
-
-def _hats(values: np.ndarray, count: int) -> np.ndarray:
-    """[len(values), count]: linear interpolation between vertices that span 0..1."""
-    return np.maximum(
-        1 - abs(values.clip(0, 1)[:, None] * (count - 1) - np.arange(count, dtype=np.float32)), 0
-    )

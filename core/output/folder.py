@@ -35,7 +35,7 @@ class Output:
 
     def __init__(self, folder: Path, records: Path, job: str, overwrite: bool, keep: Sequence[Path]) -> None:
         self.folder, self.records = folder, records
-        self._job = job
+        self.job = job
         self._lock = threading.Lock()
         self._begun = False
         survey = _survey(folder, records)
@@ -84,7 +84,7 @@ class Output:
             for parent in {path.parent for path in self._stale}:
                 _remove_empty(parent, stop=[self.folder, self.records])
             stamps = {_entry(path, self.folder, self.records): stamp for path, stamp in self._done.items()}
-            write_ledger(self.records / _LEDGER, Ledger(self._job, stamps))
+            write_ledger(self.records / _LEDGER, Ledger(self.job, stamps))
             self._begun = True
 
 

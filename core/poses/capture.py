@@ -1,6 +1,6 @@
 """From a model and its photos to the views that a scene is fitted to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -8,6 +8,7 @@ import pycolmap
 import torch
 
 from ...kernels.rasterize.inputs import Camera
+from ...kernels.slicing.arrays import apply_grid
 from ..collection.finding import Entry
 from ..collection.pairing import same_shape
 from ..errors import InputError
@@ -33,12 +34,14 @@ def load_capture(
     *,
     workers: Workers,
     recolour: Recolour | None = None,
+    confidence: Mapping[str, np.ndarray] | None = None,
     max_pixels: int = DEFAULT_MAX_PIXELS,
 ) -> tuple[Capture, np.ndarray]:
     """A view for each entry that has a pose, in their order, and the [3] float64 shift.
 
     The capture's coordinates are the model's minus the shift, which is zero unless they are huge.
     `recolour(name, rgb)` gets the whole photo, reduced but still distorted, and returns uint8 or uint16.
+    `confidence` holds a grid [1, D, H, W] in 0..1 for each name, which is read at the photo's own colours.
     """
     images = posed_images(model, [entry.name for entry in entries])
     headers = {index: _checked_header(entries[index], image, max_pixels) for index, image in images.items()}
@@ -58,7 +61,11 @@ def load_capture(
         pinhole = undistortion(image.camera_id, width, height)
         rgb, valid = pinhole.apply(recolour(entry.name, photo.rgb) if recolour else photo.rgb, photo.valid)
         camera = Camera(_world_to_camera(image, shift), *pinhole.intrinsics, width, height)
-        return View(entry.name, camera, _eight_bit(rgb), valid)
+        trust = None
+        if confidence:
+            trust = apply_grid(confidence[entry.name], photo.rgb, out_dtype=np.float32)[..., 0]
+            trust = pinhole.apply_to_map(trust).clip(0, 1)
+        return View(entry.name, camera, _eight_bit(rgb), valid, trust)
 
     views = tuple(workers.at_most(MAX_PHOTOS_IN_FLIGHT).map(load, list(images), "Loading views"))
     seen = tuple(np.flatnonzero(np.isin(ids, sightings(image)[0])) for image in images.values())

@@ -51,6 +51,13 @@ class Undistortion:
         straight = cv2.remap(rgb, x, y, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
         return straight, None if kept.all() else kept
 
+    def apply_to_map(self, values: np.ndarray) -> np.ndarray:
+        """[h, w] float32, interpolated linearly so that it keeps its range."""
+        if self.source_xy is None:
+            return values
+        x, y = self.source_xy[..., 0], self.source_xy[..., 1]
+        return cv2.remap(values, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+
 
 def _unfolded(source: np.ndarray) -> np.ndarray:
     """[h, w] bool. Beyond the field it was fitted to, a distortion polynomial turns back into the photo."""

@@ -15,6 +15,9 @@ class View:
     camera: Camera
     rgb: np.ndarray  # [h, w, 3] uint8
     valid: np.ndarray | None = None  # [h, w] bool, False where masked or outside the photo
+    confidence: np.ndarray | None = (
+        None  # [h, w] float32 in 0..1: how surely its harmonized colours are right
+    )
 
 
 @dataclass(frozen=True)

@@ -31,32 +31,35 @@ class Manifest(BaseModel):
     job: dict[str, Any]  # all that decides the result
 
 
-@contextmanager
-def claim_run(folder: Path, job: dict[str, Any], *, overwrite: bool) -> Iterator[None]:
-    """Hold `folder` for `job`. It must be empty, or a run of the same job, unless that is to be replaced."""
-    manifest = Manifest(job=json.loads(json.dumps(job)))
-    is_run = (folder / MANIFEST).exists()
-    if is_run:
+def check_run(folder: Path, job: dict[str, Any], *, overwrite: bool) -> None:
+    """`folder` must be empty, or a run of the same job, unless that is to be replaced."""
+    if (folder / MANIFEST).exists():
+        wanted = json.loads(json.dumps(job))
         stored = read_versioned(folder / MANIFEST, Manifest, "a training run; choose another --out").job
-        changed = [key for key in stored | manifest.job if stored.get(key) != manifest.job.get(key)]
+        changed = [key for key in stored | wanted if stored.get(key) != wanted.get(key)]
         if changed and not overwrite and (folder / CHECKPOINT).exists():
             raise InputError(f"{folder}: is a run that differs in {first_few(changed)}; {_AFRESH}")
     elif folder.is_dir() and any(not is_junk(child.name) for child in folder.iterdir()):
         raise InputError(f"{folder}: holds files that are no training run; choose another --out")
 
+
+@contextmanager
+def claim_run(folder: Path, job: dict[str, Any], *, overwrite: bool) -> Iterator[None]:
+    """Keep `folder` to this process, for `job`."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout as error:
         raise InputError(f"{folder}: another run is writing here") from error
     with lock:
+        check_run(folder, job, overwrite=overwrite)
         for leftover in folder.glob(f"{STAGING_PREFIX}*"):
             leftover.unlink()
-        if is_run and overwrite:
+        if overwrite:
             (folder / CHECKPOINT).unlink(missing_ok=True)
             (folder / WEIGHTS).unlink(missing_ok=True)
             shutil.rmtree(folder / LOGS, ignore_errors=True)
-        write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=2).encode())
+        write_atomically(folder / MANIFEST, Manifest(job=job).model_dump_json(indent=2).encode())
         yield
 
 

@@ -14,18 +14,21 @@ from ..isp.camera import simulate_isp
 from ..isp.parameters import IspParameters
 from ..isp.presets import Preset
 
-LOOK_SHARE = 0.6  # of scenes
-STEADY_SCENE_SHARE = 0.08  # no frame is varied: the network must learn to leave good photos alone
-STEADY_FRAME_SHARE = 0.1
-ABSENT_SHARE, MILD_SHARE = 0.15, 0.35  # of scenes, for each group of effects; the rest get it in full
+LOOK_SHARE = 0.3  # of scenes
+STEADY_SCENE_SHARE = 0.12  # no frame is varied: the network must learn to leave good photos alone
+STEADY_FRAME_SHARE = 0.04
+MILD_SHARE = 0.25  # of scenes, for each group of effects
+BRACKETED_SHARE, BRACKET_STOPS = 0.1, 2.5  # of scenes: frames may also be this much overexposed
 FROM_LOOK_SHARE = 0.5  # of scenes: variations start from the look, not from the photos' own colours
 
 _GROUPS = (
     ("exposure", "digital_gain"),
     ("white_balance", "colour_matrix"),
-    ("gamma", "tone_slopes", "clipping"),
+    ("gamma",),
+    ("tone_slopes", "clipping"),
     ("vignetting", "light", "local_tone"),  # last: a look has none of these, as they move with the camera
 )
+_ABSENT_SHARES = torch.tensor([0.1, 0.15, 0.2, 0.55, 0.55])  # of scenes, for each group
 _FACTORS = {"exposure", "digital_gain", "white_balance", "gamma", "tone_slopes"}
 
 
@@ -45,13 +48,16 @@ class Variation:
 
         groups = len(_GROUPS)
         look_strengths = uniform(scenes, groups) * (torch.arange(groups) < groups - 1)
-        strengths = ((uniform(scenes, 1, groups) - ABSENT_SHARE) / MILD_SHARE).clamp(0, 1)
+        strengths = ((uniform(scenes, 1, groups) - _ABSENT_SHARES) / MILD_SHARE).clamp(0, 1)
         steady = (uniform(scenes, 1) < STEADY_SCENE_SHARE) | (uniform(scenes, frames) < STEADY_FRAME_SHARE)
         strengths = (strengths * ~steady[..., None]).flatten(0, 1)
+        changes = IspParameters.draw(scenes * frames, generator, preset)
+        stops = BRACKET_STOPS * uniform(scenes, frames) * (uniform(scenes, 1) < BRACKETED_SHARE)
+        changes = replace(changes, exposure=changes.exposure * stops.flatten().exp2())
         return cls(
             looks=_weakened(IspParameters.draw(scenes, generator, preset), look_strengths),
             has_look=uniform(scenes) < LOOK_SHARE,
-            changes=_weakened(IspParameters.draw(scenes * frames, generator, preset), strengths),
+            changes=_weakened(changes, strengths),
             from_look=steady | (uniform(scenes, 1) < FROM_LOOK_SHARE),
         )
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from chroma3d.core.harmonize.bake import HEIGHT, WIDTH, bake_grid
+from chroma3d.core.harmonize.bake import WIDTH, bake_grid
 from chroma3d.core.harmonize.highlights import lift_highlights
 from chroma3d.core.harmonize.response import LUMA
 from chroma3d.kernels.slicing.arrays import apply_grid
@@ -10,7 +10,7 @@ GREYS = np.linspace(0, 1, 256, dtype=np.float32)[None].repeat(3, axis=0)
 
 
 def baked_ramp(change):
-    grid = bake_grid(lambda rgb, xy: np.tile(change(rgb), (HEIGHT * WIDTH, 1, 1)), COLOURS)
+    grid = bake_grid(lambda rgb, xy: np.tile(change(rgb), (WIDTH**2, 1, 1)), COLOURS)
     return apply_grid(grid, GREYS.T[None])[0].T
 
 

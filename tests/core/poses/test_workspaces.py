@@ -132,3 +132,17 @@ def test_a_photo_turned_after_the_model_was_made_is_refused(tmp_path):
     save(write_workspace(tmp_path, SHOTS) / "images" / NAMES[2], np.rot90(SHOTS[2].rgb))
     with pytest.raises(InputError, match=f"{NAMES[2]}: is stored as 120 x 160.*turned"):
         load(tmp_path)
+
+
+def test_confidence_is_read_at_the_photos_own_colours_and_undistorted_with_it(tmp_path):
+    root = write_workspace(tmp_path, SHOTS)
+    collection = find_photos(root)
+    model = workspace_poses(collection).model
+    for camera in model.cameras.values():
+        camera.model, camera.params = pycolmap.CameraModelId.SIMPLE_RADIAL, [FOCAL, 80, 60, -0.3]
+    luma = dict.fromkeys(NAMES, np.array([0, 1], np.float32).reshape(1, 2, 1, 1))
+    options = {"recolour": lambda name, rgb: 255 - rgb, "confidence": luma}
+    view = load_capture(model, collection.photos, 160, workers=Workers(), **options)[0].views[0]
+    assert (view.confidence.shape, view.confidence.dtype) == ((120, 160), np.float32)
+    assert abs(view.confidence - (1 - view.rgb @ [0.299, 0.587, 0.114] / 255)).mean() < 0.01
+    assert load(root)[0].views[0].confidence is None

@@ -1,0 +1,111 @@
+"""The network's speed on 300 photos, and its ablations on steady scenes varied by the simulated camera.
+
+    python benchmarks/network.py [SCENE ...] [--weights FILE] [--threads N]
+
+Each SCENE is a folder or workspace of photos that agree. Without one, only the speed is measured.
+"""
+
+import argparse
+import resource
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import cv2
+import numpy as np
+from chroma3d.core.collection.finding import find_photos
+from chroma3d.core.harmonize.learned import network_grids
+from chroma3d.core.network.predicting import predict
+from chroma3d.core.network.weights import Weights, read_weights
+from chroma3d.core.photos.thumbnail import Thumbnail, read_thumbnail
+from chroma3d.core.reference.ranking import rank_references
+from chroma3d.core.resources import available_cores
+from chroma3d.core.sample.harbour import draw_harbour
+from chroma3d.core.workers import Workers
+from chroma3d.kernels.slicing.arrays import apply_grid
+
+PHOTOS = 300
+SCORED_SIDE = 256
+
+
+def measure_speed(weights: Weights, workers: Workers) -> None:
+    scene = draw_harbour(width=640 + PHOTOS, height=480)
+    gains = np.random.default_rng(0).uniform(0.4, 1, (PHOTOS, 3)).astype(np.float32)
+    photos = [Thumbnail((scene[:, i : i + 640] * gains[i]).astype(np.uint8)) for i in range(PHOTOS)]
+    wall, cpu = time.perf_counter(), time.process_time()
+    network_grids(photos, 0, weights, workers=workers)
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"{PHOTOS} photos: {wall:.1f} s, {cpu:.1f} s of CPU, a peak of {peak:.2f} GB")
+
+
+def psnr(first: np.ndarray, second: np.ndarray) -> float:
+    return float(-10 * np.log10(max(np.mean((first.clip(0, 1) - second) ** 2), 1e-6)))
+
+
+def colour_corrected(picture: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    x, y = (each - each.mean(axis=(0, 1)) for each in (picture.clip(0, 1), truth))
+    return x * (x * y).sum(axis=(0, 1)) / ((x * x).sum(axis=(0, 1)) + 1e-9) + truth.mean(axis=(0, 1))
+
+
+def ablate(scene: Path, weights: Weights, workers: Workers) -> Iterator[tuple[str, float]]:
+    import torch
+    from chroma3d.core.isp.camera import simulate_isp
+    from chroma3d.core.isp.parameters import IspParameters
+
+    side = weights.architecture.side
+    truth = [read_thumbnail(entry.path, SCORED_SIDE).unit_rgb() for entry in find_photos(scene).photos]
+    generator = torch.Generator().manual_seed(0)
+    varied = [
+        simulate_isp(torch.from_numpy(view)[None], IspParameters.draw(1, generator))[0].numpy()
+        for view in truth
+    ]
+
+    def corrected(reference: np.ndarray, group_size: int | None = None) -> list[np.ndarray]:
+        small = [
+            cv2.resize(each, (side, side), interpolation=cv2.INTER_AREA) for each in (reference, *varied)
+        ]
+        planes = np.stack(small).transpose(0, 3, 1, 2)
+        grids = predict(weights, planes[1:], planes[0], workers=workers, group_size=group_size).grids
+        return list(map(apply_grid, grids, varied))
+
+    middle = len(truth) // 2
+    others = [index for index in range(len(truth)) if index != middle]
+    yield "input", np.mean([psnr(varied[i], truth[i]) for i in others])
+    together = corrected(truth[middle])
+    yield "all frames in one pass", np.mean([psnr(together[i], truth[i]) for i in others])
+    for label, size in (("two groups", -(-len(truth) // 2)), ("one frame at a time", 1)):
+        apart = corrected(truth[middle], size)
+        yield label, np.mean([psnr(apart[i], truth[i]) for i in others])
+        yield f"{label}, against one pass", np.mean([psnr(apart[i], together[i].clip(0, 1)) for i in others])
+
+    # A varied reference has no right answer, so these are colour-corrected, as in the paper.
+    thumbnails = [Thumbnail((255 * view + 0.5).astype(np.uint8)) for view in varied]
+    references = {
+        "the chosen reference": [rank_references(thumbnails, workers=workers).best],
+        "random references": np.random.default_rng(0).permutation(len(truth))[:3],
+    }
+    for label, indices in references.items():
+        pairs = [pair for index in indices for pair in zip(corrected(varied[index]), truth, strict=True)]
+        yield f"{label}, colour-corrected", np.mean([psnr(colour_corrected(a, b), b) for a, b in pairs])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("scenes", nargs="*", type=Path)
+    parser.add_argument("--weights")
+    parser.add_argument("--threads", type=int, default=available_cores())
+    arguments = parser.parse_args()
+    weights, workers = read_weights(arguments.weights), Workers(arguments.threads)
+    measure_speed(weights, workers)
+    scores = defaultdict(list)
+    for scene in arguments.scenes:
+        for label, score in ablate(scene, weights, workers):
+            scores[label].append(score)
+    for label, values in scores.items():
+        print(f"{label:45}{np.mean(values):6.2f} dB")
+
+
+if __name__ == "__main__":
+    main()

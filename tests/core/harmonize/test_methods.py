@@ -1,0 +1,125 @@
+"""The shipped network, alone and refined by matches."""
+
+from dataclasses import replace
+
+import cv2
+import numpy as np
+import pytest
+from chroma3d.core.harmonize.bake import grid_mapping, identity_grid
+from chroma3d.core.harmonize.learned import Opinion
+from chroma3d.core.harmonize.match import Solution
+from chroma3d.core.harmonize.methods import harmonize_grids
+from chroma3d.core.harmonize.refining import refine
+from chroma3d.core.network.weights import read_weights
+from chroma3d.core.photos.thumbnail import Thumbnail
+from chroma3d.core.workers import Workers
+from chroma3d.kernels.slicing.arrays import apply_grid
+from PIL import Image, ImageOps
+from varied_views import exposed, psnr, views_in_a_row
+
+WEIGHTS = read_weights()
+RAMP = np.exp(np.linspace(-0.4, 0.4, 320))[:, None] * np.exp(np.linspace(-0.2, 0.2, 240))[:, None, None]
+
+
+def run(photos, *, matching, reference=0):
+    thumbnails = [photo if isinstance(photo, Thumbnail) else Thumbnail(photo) for photo in photos]
+    result = harmonize_grids(thumbnails, reference, WEIGHTS, matching=matching, workers=Workers())
+    return [apply_grid(grid, photo.rgb) for grid, photo in zip(result.grids, thumbnails, strict=True)], result
+
+
+def texture(seed):
+    noise = cv2.GaussianBlur(np.random.default_rng(seed).normal(size=(240, 360, 3)), (0, 0), 2)
+    return (110 * np.exp(noise)).clip(0, 255).astype(np.uint8)
+
+
+@pytest.mark.parametrize("matching", [False, True])
+@pytest.mark.parametrize(
+    "change", [{}, {"stops": -3}, {"tint": (1, 0.8, 0.5), "gamma": 1.2}, {"stops": -1, "light": RAMP}]
+)
+def test_a_change_is_undone(change, matching):
+    truth = views_in_a_row(3, step=30)
+    results, result = run([exposed(truth[0], **change), *truth[1:]], matching=matching, reference=1)
+    assert psnr(results[0], truth[0]) > (34 if matching else 31)
+    assert np.array_equal(results[1], truth[1])
+    assert (result.confidence[1] == 1).all() and not result.guessed.any()
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_the_network_sees_photos_upright(orientation):
+    truth = views_in_a_row(2, step=30)
+    shot = exposed(truth[1], -1, light=RAMP)
+    places = Image.fromarray(np.arange(240 * 320, dtype=np.int32).reshape(240, 320))
+    places.getexif()[0x0112] = {6: 8, 8: 6}.get(orientation, orientation)  # the inverse turn
+    order = np.asarray(ImageOps.exif_transpose(places))
+    stored = Thumbnail(shot.reshape(-1, 3)[order], orientation=orientation)
+    turned, upright = (run([truth[0], photo], matching=False)[0][1] for photo in (stored, shot))
+    assert psnr(turned, upright.reshape(-1, 3)[order]) > 45
+
+
+def test_the_network_does_not_see_masked_pixels():
+    truth = views_in_a_row(2, step=20)
+    photo, valid = exposed(truth[1], -1), np.ones((240, 320), bool)
+    photo[:, 200:], valid[:, 200:] = (0, 255, 0), False
+    results, _ = run([truth[0], Thumbnail(photo, valid)], matching=False)
+    assert psnr(results[1][valid], truth[1][valid]) > 30
+
+
+def test_a_black_and_white_photo_stays_so():
+    truth = views_in_a_row(2, step=30)
+    results, _ = run([truth[0], truth[1][..., [1, 1, 1]] // 2], matching=False)
+    assert np.ptp(results[1], axis=2).max() <= 1
+
+
+def test_confidence_falls_where_nothing_is_shared_or_a_photo_is_blown():
+    truth = views_in_a_row(3, step=20)
+    photos = [truth[0], exposed(truth[1], -1), exposed(truth[2], 2.5), texture(0)]
+    _, result = run(photos, matching=False)
+    _, dim, blown, strange = map(apply_grid, result.confidence, photos)
+    white = photos[2].min(axis=2) == 255
+    assert dim.mean() > strange.mean()
+    assert blown[white].mean() < blown[photos[2].max(axis=2) < 200].mean()
+
+
+def test_a_photo_that_matches_nothing_keeps_the_networks_answer():
+    photos = [*views_in_a_row(2), exposed(texture(0), -3)]
+    (results, joined), (_, alone) = run(photos, matching=True), run(photos, matching=False)
+    assert joined.guessed.tolist() == [False, False, True]
+    assert np.array_equal(joined.grids[2], alone.grids[2])
+    assert results[2].mean() > 1.5 * photos[2].mean()
+
+
+def test_a_separate_group_agrees_within_itself_and_goes_where_the_network_says():
+    far = texture(1)
+    photos = [views_in_a_row(1)[0], exposed(far[:, :320], -3), exposed(far[:, 40:], -2)]
+    (results, joined), (alone, _) = run(photos, matching=True), run(photos, matching=False)
+    assert joined.guessed.tolist() == [False, True, True]
+    assert psnr(results[1][:, 40:], results[2][:, :-40]) > 38
+    assert np.mean(results[1:]) == pytest.approx(np.mean(alone[1:]), rel=0.05)
+
+
+def test_each_method_counts_by_its_confidence():
+    grids = np.stack([identity_grid()] * 4)
+    errors = np.array([0.001, 0.01, 0.01, 0.2])
+    opinion = Opinion(grids, np.ones((4, 1, 2, 2, 2), np.float32), errors)
+    solution = Solution(2 * grids, np.zeros(4, bool), np.zeros(4, int), np.array([5, 0.01, 5, 5]))
+    refined = refine([], opinion, solution)
+    sure, barely_matched, even, unsure = refined.grids[:, 0, 0, 0, 0] - 1
+    assert sure < 0.1 and barely_matched < 0.2 < even < 0.99 < unsure
+    assert (refined.typical_errors < errors).all()
+    assert np.array_equal(refine([], opinion, replace(solution, cover=np.zeros(4))).grids, grids)
+
+
+@pytest.mark.parametrize("level", [0, 128, 255])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 500)])
+def test_blank_and_tiny_photos_get_finite_grids(level, shape):
+    photos = [np.full((*shape, 3), level, np.uint8), *views_in_a_row(1, width=120, height=90)]
+    for reference in (0, 1):
+        result = run(photos, matching=True, reference=reference)[1]
+        assert np.isfinite(result.grids).all() and np.isfinite(result.confidence).all()
+
+
+def test_a_grids_mapping_is_what_slicing_does():
+    random = np.random.default_rng(0)
+    grid, picture = random.random((12, 5, 3, 4), np.float32), random.random((2, 4, 3), np.float32)
+    mapped = grid_mapping(grid)(picture[1, 2, :, None], np.array([[[2.5 / 4], [1.5 / 2]]]))
+    assert np.allclose(mapped.ravel(), apply_grid(grid, picture)[1, 2], atol=1e-5)
