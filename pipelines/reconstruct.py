@@ -198,7 +198,7 @@ def _write(fitted: Fitted, prepared: Prepared, record: dict[str, object], output
         settings=record,
         left_out=prepared.left_out,
         icc_profile=prepared.icc_profile,
-        up=np.array([0.0, -1.0, 0.0]) if prepared.recovered else None,
+        up=np.array([0.0, -1.0, 0.0]) if prepared.recovered else fitted.up,
     )
     write_scene(scene, output, dict(zip(names, fitted.transients, strict=True)))
 

@@ -24,7 +24,7 @@ RATES = {
     "sh_rest": (5e-4, 1.5e-4),
     "features": (1e-2, 3e-3),
 }
-FEATURE_DECAYS = (0.02, 0.006)  # so that what the reference does not see has the other views' mean look
+FEATURE_DECAYS = (0.06, 0.02)  # so that what the reference does not see has the other views' mean look
 MIN_OPACITY = 0.02
 MAX_ELONGATION = 4.0  # of the longest axis to the second; needles look right from one side only
 MIN_SIZE, MAX_SIZE = 0.3, 0.1  # deviations: in pixels, and in distances from the camera

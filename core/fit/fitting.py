@@ -34,6 +34,7 @@ class Fitted:
     looks: Tensor  # [V, 4 + K, 3]
     cameras: tuple[Camera, ...]
     transients: tuple[np.ndarray, ...]  # [h, w] bool for each view, at its size
+    up: np.ndarray  # [3]
 
 
 class Fit:
@@ -124,6 +125,7 @@ class Fit:
                 cv2.resize(verdict.transients.astype(np.float32), (camera.width, camera.height)) > 0.5
                 for verdict, camera in zip(self._verdicts, cameras, strict=True)
             ),
+            up=self._survey.up,
         )
 
     def _reached(self, time: float) -> bool:

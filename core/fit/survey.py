@@ -58,7 +58,9 @@ def survey(capture: Capture, workers: Workers) -> Survey:
     distance = 1 / float(np.median(anchors)) if len(anchors) else _meeting_distance(eyes)
     centres = np.array([eye.pinhole.centre for eye in eyes])
     size = distance + float(np.linalg.norm(centres - centres.mean(axis=0), axis=1).max())
-    up = up_direction([view.camera for view in capture.views]).astype(np.float32)
+    views = capture.views
+    up = up_direction([view.camera for view in views], [view.orientation for view in views])
+    up = up.astype(np.float32)
     sky_distance = _SKY_DISTANCE * size
 
     measured, neighbours = measure(eyes, distance, workers)

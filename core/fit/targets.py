@@ -72,6 +72,8 @@ def target_of(view: View, found: DepthMap, behind: np.ndarray, verdict: Verdict,
         weight *= 1 - (1 - kept) * share
     if view.valid is not None:
         weight *= cv2.resize(view.valid.astype(np.float32), size, interpolation=cv2.INTER_AREA) > 0.99
+    if view.confidence is not None:
+        weight *= resized(view.confidence)
 
     skyline = cv2.dilate(found.sky.astype(np.uint8), np.ones((5, 5), np.uint8)) > 0
     solid = found.valid & ~skyline & ~verdict.transients

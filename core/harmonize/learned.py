@@ -42,7 +42,7 @@ def network_grids(
     device: str = "cpu",
     columns: int | None = None,
 ) -> Opinion:
-    """The grids have `columns` vertices each way: by default the network's, or `match`'s if those are more."""
+    """The grids have `columns` vertices each way: by default the more of the network's and `match`'s."""
     architecture = weights.architecture
     columns = columns or max(architecture.columns, WIDTH)
     profile = thumbnails[reference].icc_profile

@@ -24,7 +24,7 @@ OPPONENTS = np.array([[1 / 3, 1 / 3, 1 / 3], [1, 0, -1], [-0.5, 1, -0.5]], np.fl
 
 
 def _terms() -> list[tuple[np.ndarray, int, tuple[int, int]]]:
-    """Each one's 3 x 4 matrix at a plausible size, its tone (0 is all tones), and its half waves in x and y."""
+    """Each one's 3 x 4 matrix at a plausible size, its tone (0 is all), and its half waves in x and y."""
     axes = np.array([[1, 1, 1], [1, 0, -1], [-0.5, 1, -0.5]])
     gain, warmth, tint = (np.eye(3, 4) * axis[:, None] for axis in axes)
     lift, *casts = (np.outer(axis, [0, 0, 0, 1]) for axis in axes)

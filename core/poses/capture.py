@@ -65,7 +65,7 @@ def load_capture(
         if confidence:
             trust = apply_grid(confidence[entry.name], photo.rgb, out_dtype=np.float32)[..., 0]
             trust = pinhole.apply_to_map(trust).clip(0, 1)
-        return View(entry.name, camera, _eight_bit(rgb), valid, trust)
+        return View(entry.name, camera, _eight_bit(rgb), valid, trust, photo.orientation)
 
     views = tuple(workers.at_most(MAX_PHOTOS_IN_FLIGHT).map(load, list(images), "Loading views"))
     seen = tuple(np.flatnonzero(np.isin(ids, sightings(image)[0])) for image in images.values())

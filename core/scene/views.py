@@ -15,9 +15,8 @@ class View:
     camera: Camera
     rgb: np.ndarray  # [h, w, 3] uint8
     valid: np.ndarray | None = None  # [h, w] bool, False where masked or outside the photo
-    confidence: np.ndarray | None = (
-        None  # [h, w] float32 in 0..1: how surely its harmonized colours are right
-    )
+    confidence: np.ndarray | None = None  # [h, w] float32 in 0..1, that its harmonized colours are right
+    orientation: int = 1  # the EXIF orientation that shows it upright
 
 
 @dataclass(frozen=True)
