@@ -1,11 +1,12 @@
 """The `match` method: grids solved jointly from what the photos share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ..matching.graph import find_overlaps
+from ..matching.matches import Pair
 from ..matching.overlap import Overlap
 from ..matching.pairs import connected_groups
 from ..matching.tracks import Tracks
@@ -29,6 +30,7 @@ class Solution:
     guessed: np.ndarray  # [N] bool: no chain of overlaps joins the photo to the reference
     groups: np.ndarray  # [N] a number that photos share if such a chain joins them
     cover: np.ndarray  # [N] the sum of the extents of each photo's overlaps
+    pairs: dict[Pair, float] = field(default_factory=dict)  # the photos that match, to the overlap's extent
 
 
 def thumbnail_side(photo_count: int) -> int:
@@ -103,7 +105,8 @@ def grids_from_overlaps(
     cover = np.zeros(len(thumbnails))
     for overlap in overlaps:
         cover[list(overlap.pair)] += overlap.extent
-    return Solution(grids, groups != groups[reference], groups, cover)
+    pairs = {overlap.pair: overlap.extent for overlap in overlaps}
+    return Solution(grids, groups != groups[reference], groups, cover, pairs)
 
 
 def _flipped(thumbnail: Thumbnail) -> Thumbnail:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..matching.matches import Pair
 from ..matching.tracks import Tracks
 from ..network.architecture import CONFIDENCE_BETA
 from ..network.weights import Weights
@@ -21,6 +22,7 @@ class Harmonized:
     grids: np.ndarray  # [N, 12, D, H, W] float32, photo to reference
     guessed: np.ndarray  # [N] bool: matches were sought, and no chain of them leads to the reference
     confidence: np.ndarray | None  # [N, 1, d, h, w] float32 grids in 0..1, or None without a network
+    pairs: dict[Pair, float] | None = None  # as in `Solution`; None if no matches were sought
 
 
 def harmonize_grids(
@@ -37,11 +39,11 @@ def harmonize_grids(
     """By the network if there are `weights`, by matches if there are none or `matching` is on."""
     if weights is None:
         solution = match_grids(thumbnails, reference, tracks=tracks, workers=workers, seed=seed)
-        return Harmonized(solution.grids, solution.guessed, None)
+        return Harmonized(solution.grids, solution.guessed, None, solution.pairs)
     columns = WIDTH if matching else None
     opinion = network_grids(thumbnails, reference, weights, workers=workers, device=device, columns=columns)
-    guessed = np.zeros(len(thumbnails), bool)
+    guessed, pairs = np.zeros(len(thumbnails), bool), None
     if matching:
         solution = match_grids(thumbnails, reference, tracks=tracks, workers=workers, seed=seed)
-        opinion, guessed = refine(thumbnails, opinion, solution), solution.guessed
-    return Harmonized(opinion.grids, guessed, 1 / (1 + opinion.errors / CONFIDENCE_BETA))
+        opinion, guessed, pairs = refine(thumbnails, opinion, solution), solution.guessed, solution.pairs
+    return Harmonized(opinion.grids, guessed, 1 / (1 + opinion.errors / CONFIDENCE_BETA), pairs)
