@@ -1,0 +1,1 @@
+"""A procedural city, path-traced under many lights: training data with exact ground truth."""
