@@ -1,0 +1,46 @@
+"""The memory of one pass, estimated before any weight or photo is read."""
+
+import torch
+
+from ..errors import InputError
+from ..resources import available_memory
+from ..wording import count
+from .architecture import SPECIAL_TOKENS
+from .heads import PIXELS_AT_ONCE
+from .weights import Checkpoint
+
+_GIB = 1 << 30
+_LIBRARIES = 700 << 20
+# In float32 values. The allocator does not always hand one stage's memory to the next, so they are added.
+_PER_TOKEN_CHANNEL = 20  # four taps of twice the width, and what a block works on
+_PER_MAP_CHANNEL = 6  # the maps that a dense head holds at once
+_PER_GAUSSIAN_CHANNEL = 4  # as predicted, weighted, fused and activated
+
+
+def bytes_needed(checkpoint: Checkpoint, views: int, device_type: str = "cpu") -> int:
+    sizes = checkpoint.sizes
+    weights = sum(tensor.numel() for tensor in checkpoint.skeleton().state_dict().values())
+    tokens, pixels = views * (SPECIAL_TOKENS + (sizes.side // sizes.patch) ** 2), views * sizes.side**2
+    return _LIBRARIES + 4 * (
+        weights
+        + _PER_TOKEN_CHANNEL * tokens * sizes.width
+        + _PER_MAP_CHANNEL * min(pixels, PIXELS_AT_ONCE[device_type]) * sizes.pixel_width
+        + _PER_GAUSSIAN_CHANNEL * pixels * sizes.gaussian_channels
+    )
+
+
+def check_memory(checkpoint: Checkpoint, views: int, device_type: str, available: int | None = None) -> None:
+    """Refuse a pass that needs more than `available`, by default the device's, and say what would fit."""
+    if available is None:
+        available = torch.cuda.mem_get_info()[0] if device_type == "cuda" else available_memory()
+    needed = bytes_needed(checkpoint, views, device_type)
+    if needed <= available:
+        return
+    least = bytes_needed(checkpoint, 1, device_type)
+    fitting = int(1 + (views - 1) * (0.95 * available - least) / (needed - least)) if views > 1 else 0
+    advice = f"keep {fitting:,} of them (--exclude), or use" if fitting >= 2 else "use"
+    raise InputError(
+        f"{count(views, 'photo')} in one pass of the network need about {needed / _GIB:,.1f} GiB of memory, "
+        f"but {'the GPU' if device_type == 'cuda' else 'this machine'} has {available / _GIB:,.1f} GiB; "
+        f"{advice} --method optimize"
+    )
