@@ -36,6 +36,8 @@ def harmonize(
         Path | None,
         Option(metavar="DIR", help="Also write a map for each photo: white where it is surely right."),
     ] = None,
+    report: options.Report = None,
+    frames: options.Frames = None,
     masks: options.Masks = None,
     exclude: options.Exclude = None,
     max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
@@ -59,6 +61,8 @@ def harmonize(
         method=method,
         weights=weights,
         confidence=confidence,
+        report=report,
+        frames=frames,
         masks=masks,
         exclude=tuple(exclude or ()),
         max_pixels=max_pixels,
@@ -72,6 +76,7 @@ def harmonize(
     )
     result = harmonize_photos(photos, out, ref=ref, settings=settings)
     details = [f"Reference: {result.reference}", f"Grids: {result.grids}"]
+    details += [f"Report: {result.report}"] if result.report else []
     console.finish(
         result, summarize(result, time.perf_counter() - start, details), as_json=as_json, quiet=quiet
     )

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 Photos = Annotated[
-    Path, Argument(metavar="PHOTOS", help="A folder of photos, or a COLMAP workspace.", show_default=False)
+    Path,
+    Argument(metavar="PHOTOS", help="A folder of photos, a COLMAP workspace or a video.", show_default=False),
 ]
 Masks = Annotated[
     Path | None,
@@ -15,6 +16,14 @@ Masks = Annotated[
 Exclude = Annotated[
     list[str] | None,
     Option("--exclude", metavar="GLOB", help="Leave out the photos or subfolders that match. Repeatable."),
+]
+Frames = Annotated[
+    int | None,
+    Option("--frames", metavar="N", min=1, help="How many to take from a video. By default, by its motion."),
+]
+Report = Annotated[
+    Path | None,
+    Option("--report", metavar="FILE", help="Also write an HTML page that shows the result."),
 ]
 MaxPixels = Annotated[int, Option("--max-pixels", metavar="N", min=1, help="Refuse larger photos.")]
 

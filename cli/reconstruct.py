@@ -43,6 +43,8 @@ def reconstruct(
         int | None,
         Option(metavar="N", min=0, max=3, help="Of the harmonics. By default, what the views support."),
     ] = None,
+    report: options.Report = None,
+    frames: options.Frames = None,
     masks: options.Masks = None,
     exclude: options.Exclude = None,
     max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
@@ -68,6 +70,8 @@ def reconstruct(
         resolution=resolution,
         steps=steps,
         sh_degree=sh_degree,
+        report=report,
+        frames=frames,
         masks=masks,
         exclude=tuple(exclude or ()),
         max_pixels=max_pixels,
@@ -86,5 +90,7 @@ def _summarize(result: "ReconstructResult", seconds: float) -> Iterator[str]:
     yield f"{size} in {seconds:.0f} s: {result.ply}"
     yield f"Reference: {result.reference}" + ("" if result.reference_view else " (no pose: colours only)")
     yield "Poses: " + ("recovered" if result.poses == "recovered" else "the workspace's")
+    if result.report:
+        yield f"Report: {result.report}"
     for name, reason in result.left_out.items():
         yield f"Left out {name}: {reason}"

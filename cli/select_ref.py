@@ -7,7 +7,7 @@ import typer
 
 from ..core.photos.formats import DEFAULT_MAX_PIXELS
 from . import console
-from .options import Exclude, Json, Masks, MaxPixels, Photos, Quiet, Threads
+from .options import Exclude, Frames, Json, Masks, MaxPixels, Photos, Quiet, Threads
 
 if TYPE_CHECKING:
     from ..pipelines.select_ref import SelectResult
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 def select_ref(
     photos: Photos,
     table: Annotated[bool, typer.Option("--table", help="Print every photo's scores, best first.")] = False,
+    frames: Frames = None,
     masks: Masks = None,
     exclude: Exclude = None,
     max_pixels: MaxPixels = DEFAULT_MAX_PIXELS,
@@ -27,7 +28,12 @@ def select_ref(
     from ..pipelines.select_ref import SelectSettings, select_reference
 
     settings = SelectSettings(
-        masks=masks, exclude=tuple(exclude or ()), max_pixels=max_pixels, threads=threads, progress=not quiet
+        masks=masks,
+        exclude=tuple(exclude or ()),
+        max_pixels=max_pixels,
+        threads=threads,
+        progress=not quiet,
+        frames=frames,
     )
     result = select_reference(photos, settings=settings)
     if table and not as_json:

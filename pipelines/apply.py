@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from ..core.collection.finding import Failure, find_photos
+from ..core.collection.finding import Failure, find_photos, is_video
 from ..core.collection.pairing import pair_names, same_shape
 from ..core.devices import slicing_device
 from ..core.errors import InputError
@@ -13,6 +13,7 @@ from ..core.grids.applying import correct_photo
 from ..core.grids.store import MANIFEST, TENSORS, find_store, load_store
 from ..core.photos.photo import Header
 from ..core.photos.reading import read_reduced
+from ..core.video.frames import FrameChoice, frame_number
 from ..core.wording import first_few
 from .mirror import open_mirror
 from .settings import WriteSettings
@@ -38,17 +39,21 @@ def apply_grids(
     *,
     settings: ApplySettings | None = None,
 ) -> ApplyResult:
-    """Write a copy of a folder or COLMAP workspace, corrected by the grids that `harmonize_photos` saved.
+    """Write a copy of a folder or workspace, corrected by the grids that `harmonize_photos` saved.
 
+    A video gives the frames that the grids were made for.
     Raises InputError for unusable input. A photo that fails is listed in the result; the rest are written.
     """
     settings = settings or ApplySettings()
     folder = find_store(Path(grids))
     store = load_store(folder)
-    collection = find_photos(Path(photos), settings.exclude)
+    rows = {photo.name: row for row, photo in enumerate(store.photos)}
+    if is_video(Path(photos)) and all(frame_number(name) is None for name in rows):
+        raise InputError(f"{photos}: is a video, but {folder} is for photos ({first_few(list(rows))})")
+    frames = FrameChoice(0, tuple(rows), settings.lossless(), settings.workers(), settings.max_pixels)
+    collection = find_photos(Path(photos), settings.exclude, frames=frames)
     device = slicing_device(settings.device)
 
-    rows = {photo.name: row for row, photo in enumerate(store.photos)}
     pairs = pair_names([*(entry.name for entry in collection.photos), *collection.excluded], rows)
     row_of = {entry.name: rows[pairs[entry.name]] for entry in collection.photos if entry.name in pairs}
     if not row_of:

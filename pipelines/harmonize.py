@@ -2,26 +2,28 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveInt
 
-from ..core.collection.finding import Collection, Entry, Failure, find_photos
+from ..core.collection.finding import Collection, Entry, Failure
 from ..core.collection.thumbnails import read_thumbnails
 from ..core.devices import slicing_device
 from ..core.errors import InputError
 from ..core.grids.applying import correct_photo
 from ..core.grids.store import MANIFEST, GridPhoto, GridStore, Reference, encode_store, load_store
-from ..core.output.naming import beside
+from ..core.output.naming import beside, records_folder
 from ..core.photos.thumbnail import read_thumbnail
+from ..core.report.findings import FINDINGS, OUTSIDER, Findings, named_matches, ranked
 from . import __version__
 from .confidence import open_maps, write_maps
-from .job import locate_reference
+from .job import find_input
 from .mirror import open_mirror
+from .reporting import check_report, report_harmonized
 from .settings import WriteSettings
 
 if TYPE_CHECKING:
@@ -33,6 +35,8 @@ class HarmonizeSettings(WriteSettings):
     weights: str | Path | None = None  # a file or a Hugging Face id; None: those in the package
     confidence: Path | None = None  # a folder to write confidence maps to
     masks: Path | None = None
+    frames: PositiveInt | None = None  # of a video; None: as many as its motion calls for
+    report: Path | None = None  # an HTML file to write
     seed: NonNegativeInt = 0
 
 
@@ -46,6 +50,7 @@ class HarmonizeResult:
     guessed: tuple[str, ...]  # no match links these to the reference: they were corrected without one
     failures: tuple[Failure, ...]  # these were not written
     notes: tuple[str, ...]
+    report: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class _Estimate:
     failures: Sequence[Failure]
     notes: Sequence[str]
     confidence: dict[str, np.ndarray] | None = None  # a grid for each name
+    findings: Findings = field(default_factory=Findings)
 
 
 def harmonize_photos(
@@ -63,21 +69,23 @@ def harmonize_photos(
     ref: str | PathLike[str] | None = None,
     settings: HarmonizeSettings | None = None,
 ) -> HarmonizeResult:
-    """Write a copy of a folder or COLMAP workspace in which every photo matches `ref`.
+    """Write a copy of a folder or workspace, or frames of a video, in which every photo matches `ref`.
 
     Without `ref` the best of the photos is chosen; without `out`, `photos` gives `photos-harmonized`.
     Raises InputError for unusable input. A photo that fails is listed in the result; the rest are written.
     """
     settings = settings or HarmonizeSettings()
-    collection = find_photos(Path(photos), settings.exclude, settings.masks)
+    collection, reference = find_input(
+        photos, ref, settings, masks=settings.masks, frames=settings.frames, lossless=settings.lossless()
+    )
     out = beside(collection.root, "-harmonized") if out is None else Path(out)
-    reference = None if ref is None else locate_reference(Path(ref), collection, settings.max_pixels)
+    report = _check_report(collection, out, settings)
     device = slicing_device(settings.device)
     weights = _weights(settings)
 
     command = f"harmonize {reference.name}" if reference else "harmonize"
     command += f" {weights.sha256}" if weights else ""
-    inputs = [reference.path] if reference else []
+    inputs = [reference.path] if reference and reference.path.parent != collection.frames else []
     with ExitStack() as stack:
         mirror = stack.enter_context(open_mirror(collection, out, settings, command=command, inputs=inputs))
         maps = None
@@ -88,6 +96,7 @@ def harmonize_photos(
             estimate = _recall(load_store(mirror.records), collection, settings)
         else:
             estimate = _estimate(collection, reference, weights, device, settings)
+            mirror.write_record(FINDINGS, estimate.findings.encode())
             for name, content in encode_store(estimate.store).items():
                 mirror.write_record(name, content)
         store = estimate.store
@@ -99,7 +108,9 @@ def harmonize_photos(
         )
         if maps and estimate.confidence:
             write_maps(maps, collection, estimate.confidence, mirrored.written, settings)
-    reference = reference or next(e for e in collection.photos if e.name == store.reference.name)
+        reference = reference or next(e for e in collection.photos if e.name == store.reference.name)
+        if report:
+            report_harmonized(report, mirror.output, collection, reference, store, mirrored, settings)
     return HarmonizeResult(
         out=out,
         grids=mirrored.records,
@@ -109,7 +120,15 @@ def harmonize_photos(
         guessed=tuple(p.name for p in store.photos if p.guessed and p.name in mirrored.written),
         failures=mirrored.failures,
         notes=(*estimate.notes, *mirrored.notes),
+        report=settings.report,
     )
+
+
+def _check_report(collection: Collection, out: Path, settings: HarmonizeSettings) -> Path | None:
+    records = records_folder(out, collection.workspace is not None)
+    maps = [settings.confidence, records_folder(settings.confidence, False)] if settings.confidence else []
+    homes = [records, out] if collection.workspace and collection.workspace.images else [records]
+    return check_report(settings.report, collection, [out, records, *maps], homes)
 
 
 def _weights(settings: HarmonizeSettings) -> "Weights | None":
@@ -140,19 +159,19 @@ def _estimate(
     names, thumbnails = [entry.name for entry in previews.entries], [*previews.thumbnails, *extra]
 
     tracks, notes, matching = None, list[str](), settings.method != "network"
-    if workspace := collection.workspace:
-        if workspace.models and matching:
-            from ..core.colmap.tracks import read_tracks
+    if collection.workspace and collection.workspace.models and matching:
+        from ..core.colmap.tracks import read_tracks
 
-            tracks, notes = read_tracks(workspace, names, previews.sizes)
-        if (workspace.root / "masks").is_dir() and not settings.masks:
-            notes.append(f"{workspace.root / 'masks'}: copied, but not used; pass it as --masks to use it")
+        tracks, notes = read_tracks(collection.workspace, names, previews.sizes)
+    if masks := collection.unused_masks():
+        notes.append(f"{masks}: copied, but not used; pass it as --masks to use it")
 
+    scores = []
     if reference is None:
         from ..core.reference.ranking import rank_references
 
         ranking = rank_references(thumbnails, workers=workers)
-        index = ranking.best
+        index, scores = ranking.best, ranked(ranking, names)
         notes += [ranking.note] if ranking.note else []
     elif outside:
         index = len(names)
@@ -187,12 +206,14 @@ def _estimate(
             "weights_sha256": weights.sha256 if weights else None,
             "seed": settings.seed,
             "thumbnail_side": side,
-            "masks": settings.masks is not None,
+            "masks": any(entry.mask for entry in collection.photos),
             "tracks": tracks is not None,
         },
     )
     confidence = None if solution.confidence is None else dict(zip(names, solution.confidence, strict=False))
-    return _Estimate(store, previews.failures, notes, confidence)
+    matches = named_matches(solution.pairs, [*names, OUTSIDER])
+    findings = Findings(ranking=scores, matches=matches, notes=notes)
+    return _Estimate(store, previews.failures, notes, confidence, findings)
 
 
 def _recall(store: GridStore, collection: Collection, settings: HarmonizeSettings) -> _Estimate:

@@ -4,16 +4,47 @@ import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from os import PathLike
 from pathlib import Path
 
-from ..core.collection.finding import Collection, Entry
+from ..core.collection.finding import Collection, Entry, find_photos, is_video
 from ..core.errors import InputError
 from ..core.photos.reading import read_header
+from ..core.video.frames import FrameChoice, frame_number, frames_folder
 from . import __version__
 from .settings import ReadSettings
 
-_WITHOUT_EFFECT_ON_RESULTS = {"threads", "device", "progress", "overwrite", "max_pixels", "confidence"}
+_WITHOUT_EFFECT_ON_RESULTS = {"threads", "device", "progress", "overwrite", "max_pixels"}
+_WITHOUT_EFFECT_ON_RESULTS |= {"confidence", "report"}
 _COUNTED_BY_CONTENT = {"exclude", "masks", "weights"}
+
+
+def find_input(
+    photos: str | PathLike[str],
+    ref: str | PathLike[str] | None,
+    settings: ReadSettings,
+    *,
+    masks: Path | None,
+    frames: int | None,
+    lossless: bool = False,
+) -> tuple[Collection, Entry | None]:
+    """The photos and the reference. A frame of the video that is named as the reference joins the others."""
+    root, reference = Path(photos), None if ref is None else Path(ref)
+    named = None
+    if not is_video(root):
+        if frames and root.is_dir():
+            raise InputError(f"--frames: is for a video, but {root} is a folder")
+    elif reference and (
+        not reference.exists() or reference.resolve().parent == frames_folder(root).resolve()
+    ):
+        named = frame_number(reference.name) if reference.exists() or len(reference.parts) == 1 else None
+    wanted = (reference.name,) if reference and named is not None else ()
+    choice = FrameChoice(frames, wanted, lossless, settings.workers(), settings.max_pixels)
+    collection = find_photos(root, settings.exclude, masks, choice)
+    if named is not None:
+        names = (*(entry.name for entry in collection.photos), *collection.excluded)
+        reference = collection.folder / next(name for name in names if frame_number(name) == named)
+    return collection, locate_reference(reference, collection, settings.max_pixels) if reference else None
 
 
 def locate_reference(ref: Path, collection: Collection, max_pixels: int) -> Entry:

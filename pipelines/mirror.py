@@ -1,9 +1,10 @@
 """Writing a changed copy of a folder or workspace: what `harmonize`, `apply` and `simulate-isp` share."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ..core.collection.finding import Collection, Entry, Failure
 from ..core.collection.pairing import pair_names, same_shape
@@ -43,6 +44,7 @@ class _Source:
     folder: str  # "" for a plain folder, else images, images_4 and so on
     name: str  # this file's, within that folder
     path: Path
+    smaller: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,15 +61,15 @@ class Mirror:
     def __init__(
         self, collection: Collection, sources: Sequence[_Source], output: Output, settings: WriteSettings
     ) -> None:
-        self._collection, self._sources, self._output, self._settings = collection, sources, output, settings
+        self._collection, self._sources, self.output, self._settings = collection, sources, output, settings
         self.folder, self.records, self.job = output.folder, output.records, output.job
 
     def has_record(self, name: str) -> bool:
         """Whether an earlier run of this very job left that record."""
-        return self._output.has(self.records / name)
+        return self.output.has(self.records / name)
 
     def write_record(self, name: str, content: bytes) -> None:
-        self._output.write(self.records / name, content)
+        self.output.write(self.records / name, content)
 
     def write_photos(
         self,
@@ -84,10 +86,8 @@ class Mirror:
         failed = {failure.name: failure for failure in failures}
         tasks = self._plan(objection, failed)
         notes = [*self._collection.notes]
-        if done := sum(self._output.has(self._target(task)) for task in tasks if self._is_photo(task.source)):
-            notes.append(
-                f"{self._output.folder}: kept {count(done, 'photo')} from an earlier run of this job"
-            )
+        if done := sum(self.output.has(self._target(task)) for task in tasks if not task.source.smaller):
+            notes.append(f"{self.output.folder}: kept {count(done, 'photo')} from an earlier run of this job")
         budget = MemoryBudget()
 
         def write(task: _Task) -> Failure | None:
@@ -99,20 +99,25 @@ class Mirror:
             return None
 
         workers = self._settings.workers().at_most(MAX_PHOTOS_IN_FLIGHT)
-        for is_photo, label in ((True, "Writing"), (False, "Writing smaller copies")):
-            batch = [task for task in tasks if self._is_photo(task.source) == is_photo]
+        for smaller, label in ((False, "Writing"), (True, "Writing smaller copies")):
+            batch = [task for task in tasks if task.source.smaller == smaller]
             if batch := [task for task in batch if task.source.photo not in failed]:
                 failed |= {failure.name: failure for failure in workers.map(write, batch, label) if failure}
 
-        written = {
-            t.source.photo: t.name for t in tasks if self._is_photo(t.source) and t.source.photo not in failed
-        }
+        tasks = [t for t in tasks if t.source.photo not in failed and self._label(t.source) not in failed]
+        written = {task.source.photo: task.name for task in tasks if not task.source.smaller}
         if workspace := self._collection.workspace:
             unwritten = [entry.name for entry in self._collection.photos if entry.name not in written]
             left_out = [*self._collection.excluded, *unwritten]
-            notes += mirror_workspace(workspace, self._output, written, left_out)
+            paths = {
+                str(PurePosixPath(t.source.folder, t.source.name)): str(
+                    PurePosixPath(t.source.folder, t.name)
+                )
+                for t in tasks
+            }
+            notes += mirror_workspace(workspace, self.output, written, left_out, paths)
             notes += _scaled_copies(self._collection)[1]
-        return Mirrored(self._output.folder, self.records, written, tuple(failed.values()), tuple(notes))
+        return Mirrored(self.output.folder, self.records, written, tuple(failed.values()), tuple(notes))
 
     def _plan(self, objection: Objection, failed: dict[str, Failure]) -> list[_Task]:
         """Choose each file's format and name from its header. Adds to `failed`."""
@@ -145,11 +150,11 @@ class Mirror:
 
     def _write(self, task: _Task, transform: Transform | None) -> None:
         source, target = task.source, self._target(task)
-        if self._output.has(target):
+        if self.output.has(target):
             return
         photo = read_photo(source.path, self._settings.max_pixels)  # even to copy: damage must be reported
         if transform is None and task.format == photo.format:
-            self._output.write(target, source.path.read_bytes())
+            self.output.write(target, source.path.read_bytes())
             return
         if transform:
             photo = transform(source.photo, photo)
@@ -157,17 +162,14 @@ class Mirror:
             content = encode_photo(photo, task.format, quality=self._settings.quality)
         except InputError as error:
             raise InputError(f"{source.path}: {error}") from error
-        self._output.write(target, content)
+        self.output.write(target, content)
 
     def _target(self, task: _Task) -> Path:
-        return self._output.folder / task.source.folder / task.name
+        return self.output.folder / task.source.folder / task.name
 
     @staticmethod
-    def _is_photo(source: _Source) -> bool:
-        return source.folder in ("", "images")
-
-    def _label(self, source: _Source) -> str:
-        return source.name if self._is_photo(source) else f"{source.folder}/{source.name}"
+    def _label(source: _Source) -> str:
+        return f"{source.folder}/{source.name}" if source.smaller else source.name
 
 
 @contextmanager
@@ -177,12 +179,10 @@ def open_mirror(
     """Claim `out` for a job, or refuse to. `inputs` are the files that it reads besides the collection's."""
     workspace = collection.workspace
     records = records_folder(out, workspace is not None)
-    sources = [_Source(e.name, "images" if workspace else "", e.name, e.path) for e in collection.photos]
-    sources += _scaled_copies(collection)[0]
-    files = [source.path for source in sources] + [entry.mask for entry in collection.photos if entry.mask]
-    if workspace:
-        carried = (*workspace.model_files, *workspace.companions, *workspace.project_files)
-        files += [workspace.root / name for name in carried]
+    images, copies = workspace.images if workspace else "", _scaled_copies(collection)[0]
+    sources = [_Source(entry.name, images, entry.name, entry.path) for entry in collection.photos] + copies
+    files = collection.sources() + [copy.path for copy in copies]
+    files += [workspace.root / name for name in workspace.carried_files()] if workspace else []
 
     folders = input_folders(collection, [Entry(source.name, source.path) for source in sources])
     own_records = [path for path in inputs if records.exists() and path.parent.samefile(records)]
@@ -200,10 +200,19 @@ def _scaled_copies(collection: Collection) -> tuple[list[_Source], list[str]]:
     for folder in collection.workspace.scaled if collection.workspace else ():
         copies = [name for name in list_files(collection.root / folder) if is_photo_name(name)]
         pairs = pair_names(copies, [*names, *collection.excluded])
+        pairs = pairs or _pair_bare_names(copies, [*names, *collection.excluded])
         paired = [name for name in copies if pairs.get(name) in wanted]
-        sources += [_Source(pairs[name], folder, name, collection.root / folder / name) for name in paired]
+        sources += [_Source(pairs[n], folder, n, collection.root / folder / n, smaller=True) for n in paired]
         if strays := [name for name in copies if name not in pairs]:
             notes.append(
                 f"{collection.root / folder}: left out, as images/ has no such photo: {first_few(strays)}"
             )
     return sources, notes
+
+
+def _pair_bare_names(copies: Sequence[str], originals: Sequence[str]) -> dict[str, str]:
+    """nerfstudio looks for the copy of `images/left/a.jpg` at `images_2/a.jpg`."""
+    by_bare_name = {PurePosixPath(name).name: name for name in originals}
+    uses = Counter(PurePosixPath(name).name for name in originals)
+    pairs = pair_names(copies, by_bare_name)
+    return {copy: by_bare_name[bare] for copy, bare in pairs.items() if uses[bare] == 1}

@@ -1,10 +1,11 @@
 """From a collection of photos to what a scene is fitted to: posed views in the reference's colours."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 import numpy as np
+import pycolmap
 
 from ..core.collection.finding import Collection, Entry, Failure
 from ..core.collection.thumbnails import Previews, read_thumbnails
@@ -15,10 +16,11 @@ from ..core.network.weights import read_weights
 from ..core.photos.thumbnail import Thumbnail
 from ..core.poses.capture import load_capture
 from ..core.poses.given import workspace_poses
-from ..core.poses.model import Poses, model_tracks, posed_images
+from ..core.poses.model import Poses, camera_of, model_tracks, posed_images
 from ..core.poses.outside import register_photo
 from ..core.poses.recover import recover_poses
 from ..core.reference.ranking import rank_references
+from ..core.report.findings import Findings, Lens, Stopwatch, ranked
 from ..core.resources import cache_folder
 from ..core.scene.views import Capture
 from ..core.wording import first_few
@@ -38,6 +40,7 @@ class Prepared:
     left_out: dict[str, str]  # the name of each photo that is no view, to the reason
     failures: tuple[Failure, ...]  # those of them that could not be read
     notes: tuple[str, ...]
+    findings: Findings = field(default_factory=Findings)  # for the report
 
     def digest(self) -> str:
         """Tells two runs of one job apart if they came to other views, another frame or another reference."""
@@ -62,6 +65,7 @@ def prepare_views(
     max_pixels: int,
 ) -> Prepared:
     """Without a `reference`, the best of the photos that have a pose is chosen."""
+    watch = Stopwatch()
     given = workspace_poses(collection)
     outsider = reference if reference and reference not in collection.photos else None
     side = thumbnail_side(len(collection.photos))
@@ -75,6 +79,7 @@ def prepare_views(
         if not named:
             raise InputError(next(f.message for f in previews.failures if f.name == reference.name))
     _check_two_are_usable(previews, given)
+    watch.lap("Reading")
 
     poses = given or recover_poses(
         previews.entries, cache_folder("poses"), workers=workers, seed=seed, max_pixels=max_pixels
@@ -88,19 +93,22 @@ def prepare_views(
             model, entries, reference, workers=workers, seed=seed, max_pixels=max_pixels
         ):
             model, views = joined, views + named
+    watch.lap("Poses")
 
     photos = views + [photo for photo in named if photo.entry not in [view.entry for view in views]]
     names, thumbnails = [photo.entry.name for photo in photos], [photo.thumbnail for photo in photos]
     if reference:
-        index = names.index(reference.name)
+        index, scores = names.index(reference.name), []
     else:
         ranking = rank_references(thumbnails, workers=workers)
-        index = ranking.best
+        index, scores = ranking.best, ranked(ranking, names)
         notes += [ranking.note] if ranking.note else []
+        watch.lap("Choosing the reference")
     tracks = model_tracks(model, names)
     solution = harmonize_grids(thumbnails, index, read_weights(), tracks=tracks, workers=workers, seed=seed)
     if guessed := [name for name, is_guessed in zip(names, solution.guessed, strict=True) if is_guessed]:
         notes.append(f"colours were guessed, as no match links them to the reference: {first_few(guessed)}")
+    watch.lap("Harmonizing")
 
     grid_of = dict(zip(names, solution.grids, strict=True))
     capture, shift = load_capture(
@@ -114,6 +122,8 @@ def prepare_views(
         else dict(zip(names, solution.confidence, strict=True)),
         max_pixels=max_pixels,
     )
+    watch.lap("Loading views")
+    lenses = [_lens(image) for image in posed_images(model, names[: len(views)]).values()]
     paths = {entry.name: entry.path for entry in collection.photos}
     return Prepared(
         capture=capture,
@@ -129,7 +139,13 @@ def prepare_views(
         },
         failures=previews.failures,
         notes=tuple(notes),
+        findings=Findings(ranking=scores, lenses=lenses, seconds=watch.seconds),
     )
+
+
+def _lens(image: pycolmap.Image) -> Lens:
+    lens = camera_of(image)
+    return Lens(model=lens.model_name, width=lens.width, height=lens.height, params=lens.params.tolist())
 
 
 def _photos(previews: Previews) -> list[_Photo]:
@@ -152,5 +168,4 @@ def _free_name(name: str, collection: Collection) -> str:
 
 
 def _is_excluded(photo: Entry, collection: Collection) -> bool:
-    folder = collection.root / "images" if collection.workspace else collection.root
-    return any((folder / name).resolve() == photo.path.resolve() for name in collection.excluded)
+    return any((collection.folder / name).resolve() == photo.path.resolve() for name in collection.excluded)

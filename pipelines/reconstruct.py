@@ -9,9 +9,9 @@ from typing import Literal
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from ..core.collection.finding import Collection, Entry, Failure, find_photos
+from ..core.collection.finding import Collection, Entry, Failure
 from ..core.colmap.workspace import RECORDS_FOLDER
 from ..core.errors import InputError
 from ..core.fit.fitting import Fit, Fitted
@@ -20,6 +20,7 @@ from ..core.output.folder import Output, open_output
 from ..core.output.guard import check_apart
 from ..core.output.naming import beside
 from ..core.photos.reading import read_header
+from ..core.report.findings import FINDINGS, Stopwatch
 from ..core.resources import available_memory
 from ..core.running.checkpoint import Checkpoint
 from ..core.running.memory import Job, check_memory
@@ -29,8 +30,9 @@ from ..core.scene.manifest import read_manifest
 from ..core.scene.store import MANIFEST, PLY, Scene, write_scene
 from ..kernels.rasterize.render import choose_backend
 from . import __version__
-from .job import fingerprint, input_folders, locate_reference
+from .job import find_input, fingerprint, input_folders
 from .preparation import Prepared, prepare_views
+from .reporting import check_report, report_scene
 from .settings import ReadSettings
 
 # Hidden, and so no part of the results: an older scene stays whole until the new one is ready.
@@ -45,6 +47,8 @@ class ReconstructSettings(ReadSettings):
     steps: int | None = Field(default=None, ge=1)
     sh_degree: int | None = Field(default=None, ge=0, le=3)  # None: as far as the views support
     masks: Path | None = None
+    frames: PositiveInt | None = None  # of a video; None: as many as its motion calls for
+    report: Path | None = None  # an HTML file to write
     seed: NonNegativeInt = 0
     overwrite: bool = False
 
@@ -64,6 +68,7 @@ class ReconstructResult:
     left_out: dict[str, str]  # the name of each photo that is no view, to the reason
     failures: tuple[Failure, ...]  # those of them that could not be read
     notes: tuple[str, ...]
+    report: Path | None = None
 
 
 def reconstruct_scene(
@@ -73,34 +78,42 @@ def reconstruct_scene(
     ref: str | PathLike[str] | None = None,
     settings: ReconstructSettings | None = None,
 ) -> ReconstructResult:
-    """Write a Gaussian-splat scene of a folder or COLMAP workspace, in the look of `ref`, without passers-by.
+    """Write a Gaussian-splat scene of a folder, workspace or video, in the look of `ref`, without passers-by.
 
     Without `ref` the best of the photos is chosen; without `out`, `photos` gives `photos-scene`.
     Raises InputError for unusable input. After an interruption, the same call resumes.
     """
     settings = settings or ReconstructSettings()
-    collection = find_photos(Path(photos), settings.exclude, settings.masks)
+    watch = Stopwatch()
+    collection, reference = find_input(photos, ref, settings, masks=settings.masks, frames=settings.frames)
+    watch.lap("Taking frames" if collection.frames else "Reading")
     out = beside(collection.root, "-scene") if out is None else Path(out)
-    reference = None if ref is None else locate_reference(Path(ref), collection, settings.max_pixels)
     if len(collection.photos) < 2:
         raise InputError(f"{collection.root}: has only one photo, and a scene needs at least 2 that overlap")
 
     workspace = collection.workspace
-    files = [path for entry in collection.photos for path in (entry.path, entry.mask) if path]
+    files = collection.sources()
     files += [workspace.root / name for name in workspace.model_files] if workspace else []
-    files += [reference.path] if reference else []
+    files += [reference.path] if reference and reference.path.parent != collection.frames else []
     check_apart(out, input_folders(collection, collection.photos), files)
+    report = check_report(settings.report, collection, [out], homes=[out, out / RECORDS_FOLDER])
     command = f"reconstruct {reference.name}" if reference else "reconstruct"
     job = fingerprint(command, settings, [entry.name for entry in collection.photos], files)
 
-    with open_output(out, out / RECORDS_FOLDER, job, overwrite=settings.overwrite) as output:
+    with (
+        open_output(out, out / RECORDS_FOLDER, job, overwrite=settings.overwrite) as output,
+        thread_limit(settings.workers().threads),
+    ):
         checkpoint = Checkpoint(output.records / _CHECKPOINT, job)
         if output.has(out / MANIFEST) and output.has(out / PLY):
             kept = f"{out}: already holds this scene; pass --overwrite to fit it again"
-            return _describe(out, collection, reference, failures=(), notes=(kept,))
-        checkpoint.claim(settings.overwrite)
-        with thread_limit(settings.workers().threads):
-            return _reconstruct(collection, reference, settings, output, checkpoint)
+            result = _describe(out, collection, reference, failures=(), notes=(kept,))
+        else:
+            checkpoint.claim(settings.overwrite)
+            result = _reconstruct(collection, reference, settings, output, checkpoint, watch)
+        if report:
+            report_scene(report, output, collection, result.reference, settings)
+        return replace(result, report=settings.report)
 
 
 def _reconstruct(
@@ -109,6 +122,7 @@ def _reconstruct(
     settings: ReconstructSettings,
     output: Output,
     checkpoint: Checkpoint,
+    watch: Stopwatch,
 ) -> ReconstructResult:
     plan = _plan(settings, len(collection.photos))
     device, reason = choose_backend(settings.device)
@@ -123,8 +137,13 @@ def _reconstruct(
         max_pixels=settings.max_pixels,
     )
     notes = [*collection.notes, *prepared.notes]
-    if collection.workspace and (collection.root / "masks").is_dir() and not settings.masks:
-        notes.append(f"{collection.root / 'masks'}: not used; pass it as --masks to use it")
+    if masks := collection.unused_masks():
+        notes.append(f"{masks}: not used; pass it as --masks to use it")
+    if prepared.recovered and collection.workspace and collection.workspace.transforms:
+        notes.append(
+            f"{collection.root}: has no COLMAP model, and the poses of a transforms.json are not used"
+        )
+    watch.take_over(prepared.findings.seconds)
 
     plan = replace(_plan(settings, len(prepared.capture.views)), refine_poses=prepared.recovered)
     fit, views = Fit(prepared.capture, prepared.reference_view, plan, device), prepared.digest()
@@ -150,7 +169,11 @@ def _reconstruct(
         "device": device.type,
         "device_reason": reason,
     }
-    _write(fit.result(), prepared, record, output)
+    fitted = fit.result()
+    watch.lap("Fitting")
+    findings = prepared.findings.model_copy(update={"seconds": watch.seconds, "notes": notes})
+    output.write(output.records / FINDINGS, findings.encode())
+    _write(fitted, prepared, record, output)
     checkpoint.path.unlink()
     return _describe(output.folder, collection, reference, prepared.failures, tuple(notes))
 

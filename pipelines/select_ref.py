@@ -4,15 +4,20 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from ..core.collection.finding import Failure, find_photos
+from pydantic import PositiveInt
+
+from ..core.collection.finding import Failure
 from ..core.collection.thumbnails import read_thumbnails
 from ..core.harmonize.match import thumbnail_side
 from ..core.reference.ranking import rank_references
+from ..core.report.findings import ranked
+from .job import find_input
 from .settings import ReadSettings
 
 
 class SelectSettings(ReadSettings):
     masks: Path | None = None
+    frames: PositiveInt | None = None  # of a video; None: as many as its motion calls for
 
 
 @dataclass(frozen=True)
@@ -33,19 +38,17 @@ class SelectResult:
 
 
 def select_reference(photos: str | PathLike[str], *, settings: SelectSettings | None = None) -> SelectResult:
-    """Rank the photos of a folder or COLMAP workspace, as `harmonize_photos` does when given no reference."""
+    """Rank the photos of a folder, workspace or video, as `harmonize_photos` does when given no reference."""
     settings = settings or SelectSettings()
     workers = settings.workers()
-    collection = find_photos(Path(photos), settings.exclude, settings.masks)
+    collection, _ = find_input(photos, None, settings, masks=settings.masks, frames=settings.frames)
     side = thumbnail_side(len(collection.photos))
     previews = read_thumbnails(collection.photos, side, workers, settings.max_pixels)
     ranking = rank_references(previews.thumbnails, workers=workers)
-
-    order = sorted(range(len(ranking.scores)), key=lambda i: (i != ranking.best, ranking.scores[i].rank()))
-    ranked = ((previews.entries[i].name, ranking.scores[i]) for i in order)
+    scores = ranked(ranking, [entry.name for entry in previews.entries])
     return SelectResult(
         reference=previews.entries[ranking.best].path,
-        photos=tuple(PhotoScores(name, s.total, s.exposure, s.similarity, s.flaw) for name, s in ranked),
+        photos=tuple(PhotoScores(**photo.model_dump()) for photo in scores),
         failures=previews.failures,
         notes=(*collection.notes, *([ranking.note] if ranking.note else [])),
     )

@@ -30,3 +30,7 @@ class WriteSettings(ReadSettings):
     format: Literal["jpeg", "png", "tiff", "webp"] | None = None  # None: each photo's own
     quality: int = Field(default=DEFAULT_QUALITY, ge=1, le=100)
     overwrite: bool = False
+
+    def lossless(self) -> bool:
+        """Whether a video's frames must come with all their bits."""
+        return self.format in ("png", "tiff")

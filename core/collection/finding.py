@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
+from ..colmap.transforms import TRANSFORMS
 from ..colmap.workspace import Workspace, find_workspace
 from ..errors import InputError
+from ..video.frames import FrameChoice, take_frames
 from ..wording import count, first_few
 from .walking import is_photo_name, list_files, portable_name
 
@@ -31,12 +33,28 @@ class Failure:
 
 @dataclass(frozen=True)
 class Collection:
-    root: Path
+    root: Path  # a folder, or a video
     photos: tuple[Entry, ...]  # in natural order, at least one
     excluded: tuple[str, ...]
     workspace: Workspace | None
     masks: Path | None
     notes: tuple[str, ...]  # what the user should know, a line each
+    frames: Path | None = None  # for a video, the folder in the cache that holds its frames
+
+    @property
+    def folder(self) -> Path:
+        """What the photos' names are relative to."""
+        return self.frames or self.root / (self.workspace.images if self.workspace else "")
+
+    def sources(self) -> list[Path]:
+        """The user's files that the photos and their masks come from."""
+        photos = [self.root] if self.frames else [entry.path for entry in self.photos]
+        return photos + [entry.mask for entry in self.photos if entry.mask]
+
+    def unused_masks(self) -> Path | None:
+        folder = self.root / "masks"
+        unused = self.workspace and folder.is_dir() and not any(entry.mask for entry in self.photos)
+        return folder if unused else None
 
     def find(self, path: Path) -> Entry | None:
         """The photo that an existing `path` leads to, however it is spelt."""
@@ -44,40 +62,76 @@ class Collection:
         return next((entry for entry in same if entry.path.name == path.name), same[0] if same else None)
 
 
-def find_photos(root: Path, exclude: Sequence[str] = (), masks: Path | None = None) -> Collection:
-    """`root` is a folder of photos or a COLMAP workspace. No photo is opened."""
-    _check_folder(root, "a folder of photos or a COLMAP workspace")
+def is_video(root: Path) -> bool:
+    """Whether PHOTOS can only be meant as a video. Opening it tells if it is one."""
+    return root.is_file() and not is_photo_name(root.name) and not TRANSFORMS.fullmatch(root.name)
+
+
+def find_photos(
+    root: Path, exclude: Sequence[str] = (), masks: Path | None = None, frames: FrameChoice | None = None
+) -> Collection:
+    """`root` is a folder of photos, a workspace or a video.
+
+    No photo is opened. A video's `frames` are decoded into the cache, and are photos like any others.
+    """
     if masks:
         _check_folder(masks, "a folder of masks")
-    workspace = find_workspace(root)
-    folder = root / "images" if workspace else root
-    files = list_files(folder, skip=[masks] if masks else [])
+    if is_video(root):
+        taken = take_frames(root, frames or FrameChoice())
+        workspace, folder, files, notes = None, taken.folder, taken.names, taken.notes
+    else:
+        root = root.parent if root.is_file() and TRANSFORMS.fullmatch(root.name) else root
+        _check_folder(root, "a folder of photos, a COLMAP workspace or a video")
+        workspace, notes = find_workspace(root), []
+        folder = root / workspace.images if workspace else root
+        files = _files_of(folder, workspace, masks)
     found = [name for name in files if is_photo_name(name)]
     unread = [name for name in files if PurePosixPath(name).suffix.lower() in _UNREAD_SUFFIXES]
     if not found:
         hint = f"; convert {first_few(unread, 1)} first" if unread else ""
         raise InputError(f"{folder}: holds no photos (JPEG, PNG, TIFF, WebP or HEIC){hint}")
-    notes = [f"{folder}: skipped, as their format is not read: {first_few(unread)}"] if unread else []
+    notes += [f"{folder}: skipped, as their format is not read: {first_few(unread)}"] if unread else []
 
     matched = {glob: {name for name in found if _matches(name, glob)} for glob in exclude}
     notes += [f"--exclude {glob}: matches no photo" for glob, names in matched.items() if not names]
     excluded = set().union(*matched.values())
     names = [name for name in found if name not in excluded]
     if not names:
-        raise InputError(f"{folder}: --exclude leaves none of its {count(len(found), 'photo')}")
+        where = root if is_video(root) else folder
+        raise InputError(f"{where}: --exclude leaves none of its {count(len(found), 'photo')}")
 
-    mask_of = _find_masks(masks, names) if masks else {}
+    mask_of = _find_masks(masks, names) if masks else _declared_masks(workspace)
     if masks and (bare := [name for name in names if name not in mask_of]):
         notes.append(f"{masks}: has no mask for {first_few(bare)}, so all their pixels count")
     photos = tuple(Entry(name, folder / name, mask_of.get(name)) for name in names)
+    left_out = tuple(name for name in found if name in excluded)
     return Collection(
-        root, photos, tuple(name for name in found if name in excluded), workspace, masks, tuple(notes)
+        root, photos, left_out, workspace, masks, tuple(notes), folder if is_video(root) else None
     )
+
+
+def _files_of(folder: Path, workspace: Workspace | None, masks: Path | None) -> list[str]:
+    if workspace and workspace.listed:
+        return list(workspace.listed)
+    side_files = workspace.side_files() if workspace else set()
+    return [n for n in list_files(folder, skip=[masks] if masks else []) if f"images/{n}" not in side_files]
+
+
+def _declared_masks(workspace: Workspace | None) -> dict[str, Path]:
+    """Those that a transforms.json gives its frames."""
+    if workspace is None:
+        return {}
+    return {
+        photo.removeprefix(f"{workspace.images}/"): workspace.root / mask
+        for transforms in workspace.transforms
+        for photo, mask in transforms.photos.items()
+        if mask
+    }
 
 
 def _check_folder(path: Path, expected: str) -> None:
     if not path.exists():
-        raise InputError(f"{path}: no such folder")
+        raise InputError(f"{path}: no such {'file or ' if path.suffix else ''}folder")
     if not path.is_dir():
         raise InputError(f"{path}: is a file; expected {expected}")
 

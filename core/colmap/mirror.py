@@ -12,15 +12,23 @@ from ..errors import Chroma3dError
 from ..output.folder import Output
 from ..wording import count, first_few
 from .database import rename_images
+from .transforms import edit_transforms
 from .workspace import Workspace
 
 _LISTS = {".csv", ".json", ".tsv", ".txt", ".xml", ".yaml", ".yml"}
 
 
 def mirror_workspace(
-    workspace: Workspace, output: Output, written: Mapping[str, str], left_out: Sequence[str]
+    workspace: Workspace,
+    output: Output,
+    written: Mapping[str, str],
+    left_out: Sequence[str],
+    paths: Mapping[str, str],
 ) -> list[str]:
-    """`written` gives each photo's new name. Returns notes for the user."""
+    """`written` gives each photo's new name; `paths` its new path, and those of its smaller copies.
+
+    Returns notes for the user.
+    """
     renamed = {portable_name(old): new for old, new in written.items() if old != new}
     dropped = {portable_name(name) for name in left_out}
     notes = []
@@ -35,16 +43,25 @@ def mirror_workspace(
         if name in edited:
             output.write(output.folder / name, edited[name])
         else:
-            _copy(
-                workspace.root / name, output.folder / name, output, renamed if name == "database.db" else {}
+            is_database = Path(name).name == "database.db"
+            _copy(workspace.root / name, output.folder / name, output, renamed if is_database else {})
+    side_files = _companion_names(workspace, written, left_out)
+    for transforms in workspace.transforms:
+        source = workspace.root / transforms.name
+        content, named = edit_transforms(source, {**side_files, **paths}, transforms.photos.keys() - paths)
+        output.write(output.folder / transforms.name, content)
+        side_files |= {name: name for name in sorted(named) if name not in side_files and name not in paths}
+        if transforms.strays:
+            notes.append(
+                f"{source}: names photos that are missing, or outside the data set and so not corrected: "
+                + first_few(transforms.strays)
             )
-    for old, new in _companion_names(workspace, written, left_out).items():
+    for old, new in side_files.items():
         _copy(workspace.root / old, output.folder / new, output, {})
 
     if dropped and edited:
-        notes.append(
-            f"{output.folder / 'sparse'}: {count(len(dropped), 'photo')} not written, so not in the model"
-        )
+        where = output.folder / workspace.models[0]
+        notes.append(f"{where}: {count(len(dropped), 'photo')} not written, so not in the model")
     lists = [name for name in workspace.project_files if Path(name).suffix.lower() in _LISTS]
     if lists and (renamed or dropped):
         notes.append(f"{first_few(lists)}: copied unchanged, though photos were renamed or left out")

@@ -10,9 +10,12 @@ from ..photos.formats import PhotoFormat
 
 
 def beside(folder: Path, ending: str) -> Path:
-    """`photos` and `-harmonized` give `photos-harmonized`, also where the folder is spelt `.`."""
+    """`photos` and `-harmonized` give `photos-harmonized`, also where the folder is spelt `.`.
+
+    So does the video `photos.mp4`.
+    """
     named = folder if folder.name not in ("", "..") else Path(os.path.abspath(folder))  # noqa: PTH100
-    return named.parent / (named.name + ending)
+    return named.parent / ((named.stem if named.is_file() else named.name) + ending)
 
 
 def records_folder(out: Path, is_workspace: bool) -> Path:
