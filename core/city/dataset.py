@@ -1,6 +1,6 @@
 """A generated city on disk, as docs/city.md describes it: its layout, its manifests, and the reader.
 
-Scenes, views and lights are numbered from 0. Nothing here imports Mitsuba, and only `ViewRecord.camera` torch.
+Scenes, views and lights are numbered from 0. Nothing here needs Mitsuba, and only cameras need torch.
 """
 
 import io

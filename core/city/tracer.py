@@ -1,0 +1,158 @@
+"""All that speaks to Mitsuba: meshes and lights in, radiance and depth out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..extras import require
+from .cameras import Shot
+from .dataset import SKY
+from .shapes import Model, Paint, Patch
+from .skies import Light
+
+_NEAR = 0.05
+_PATH_LENGTH = 4  # the camera's ray and three bounces
+_COVERAGE_SAMPLES = 16
+_MIRRORED = {"glass": 0.15, "gloss": 0.07}
+_OLDEST_LLVM = 19  # Mitsuba loads version 15, which then aborts the process
+_WORTH_COMPILING = 1 << 19  # samples in a picture
+
+
+def start_mitsuba(device: str, samples_per_picture: int, threads: int) -> str:
+    """Choose and set the variant. `scalar_rgb` needs no library of the system's."""
+    mi, dr = require("mitsuba", "city"), require("drjit", "city")
+    dr.set_thread_count(threads)
+    variant = "scalar_rgb"
+    if device != "cpu" and dr.has_backend(dr.JitBackend.CUDA):
+        variant = "cuda_ad_rgb"
+    elif device == "cuda":
+        raise InputError("--device cuda: Mitsuba finds no NVIDIA GPU with a driver")
+    elif (
+        samples_per_picture >= _WORTH_COMPILING
+        and dr.has_backend(dr.JitBackend.LLVM)
+        and dr.detail.llvm_version()[0] >= _OLDEST_LLVM
+    ):
+        variant = "llvm_ad_rgb"
+    mi.set_variant(variant)
+    mi.set_log_level(mi.LogLevel.Error)
+    return variant
+
+
+def read_hdri(path: Path) -> np.ndarray:
+    """[h, 2h, 3] float32."""
+    mi = require("mitsuba", "city")
+    try:
+        bitmap = mi.Bitmap(str(path)).convert(mi.Bitmap.PixelFormat.RGB, mi.Struct.Type.Float32, False)
+    except RuntimeError as error:
+        raise InputError(f"{path}: not a readable Radiance or OpenEXR image") from error
+    if bitmap.width() != 2 * bitmap.height():
+        raise InputError(f"{path}: is {bitmap.width()} x {bitmap.height()}, but a whole panorama is 2:1")
+    # A sun that overflowed half floats was stored as infinity.
+    pixels = np.nan_to_num(np.array(bitmap), posinf=float(np.finfo(np.float16).max)).clip(0)
+    if not pixels.any():
+        raise InputError(f"{path}: is black")
+    return pixels
+
+
+@dataclass(frozen=True)
+class Meshes:
+    """Made once, and shared between stages."""
+
+    shapes: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, model: Model) -> "Meshes":
+        return cls(tuple(_mesh(patch) for patch in model.merged()))
+
+
+class Stage:
+    """A loaded scene, whose light changes without the geometry being indexed again."""
+
+    def __init__(self, sky_height: int, *parts: Meshes) -> None:
+        self._mi = mi = require("mitsuba", "city")
+        # Shadow rays all go to the sun. The sky is smooth, so bounces find it well enough.
+        self._sky = mi.load_dict(_sky(np.ones((sky_height, 2 * sky_height, 3), np.float32)))
+        self._sun = mi.load_dict({"type": "directional", "irradiance": {"type": "rgb", "value": [1, 1, 0.5]}})
+        things = [self._sun, self._sky, *(shape for part in parts for shape in part.shapes)]
+        named = {f"thing{number:04}": thing for number, thing in enumerate(things)}
+        self._scene = mi.load_dict({"type": "scene", **named}, optimize=False)
+        self._path = mi.load_dict({"type": "path", "max_depth": _PATH_LENGTH})
+        self._distance = mi.load_dict({"type": "depth"})
+
+    def set_light(self, light: Light) -> None:
+        mi = self._mi
+        # Mitsuba pads a map as it loads one, so the data is taken from a loaded map.
+        mi.traverse(self._sky).update({"data": mi.traverse(mi.load_dict(_sky(light.sky)))["data"]})
+        aside = np.eye(3)[np.abs(light.to_sun).argmin()]
+        aim = mi.ScalarTransform4f().look_at([0, 0, 0], (-light.to_sun).tolist(), aside.tolist())
+        mi.traverse(self._sun).update({"to_world": aim, "irradiance.value": light.sun.tolist()})
+
+    def radiance(self, shot: Shot, size: int, samples: int, seed: int) -> np.ndarray:
+        """[s, s, 3] float32."""
+        return self._render(self._path, shot, size, {"type": "multijitter", "sample_count": samples}, seed)
+
+    def depth(self, shot: Shot, size: int) -> np.ndarray:
+        """[s, s] float32: z at each pixel's centre, or `SKY`."""
+        distance = self._distances(shot, size, 1)
+        slopes = ((np.arange(size) + 0.5) / size - 0.5) / shot.focal
+        z = _NEAR + distance / np.sqrt(1 + slopes**2 + slopes[:, None] ** 2)  # rays start on the near plane
+        return np.where(distance > 0, z, SKY).astype(np.float32)
+
+    def differs_from(self, other: "Stage", shot: Shot, size: int) -> np.ndarray:
+        """[s, s] bool: where any of a grid of rays through the pixel meets another surface."""
+        ours, theirs = (stage._distances(shot, size, _COVERAGE_SAMPLES) for stage in (self, other))
+        return ~np.isclose(ours, theirs, rtol=2e-6, atol=0)
+
+    def _distances(self, shot: Shot, size: int, samples: int) -> np.ndarray:
+        grid = {"type": "stratified", "sample_count": samples, "jitter": False}
+        return self._render(self._distance, shot, size, grid, 0)[..., 0]
+
+    def _render(self, integrator: Any, shot: Shot, size: int, sampler: dict[str, Any], seed: int) -> np.ndarray:
+        mi, (_, down, forward) = self._mi, shot.axes
+        pose = (shot.position.tolist(), (shot.position + forward).tolist(), (-down).tolist())
+        sensor = {
+            "type": "perspective",
+            "fov": shot.field_degrees,
+            "near_clip": _NEAR,
+            "to_world": mi.ScalarTransform4f().look_at(*pose),
+            "film": {"type": "hdrfilm", "width": size, "height": size, "rfilter": {"type": "box"}},
+            "sampler": sampler,
+        }
+        return np.array(integrator.render(self._scene, mi.load_dict(sensor), seed=seed))
+
+
+def _sky(radiance: np.ndarray) -> dict[str, Any]:
+    return {"type": "envmap", "bitmap": require("mitsuba", "city").Bitmap(radiance), "sampling_weight": 0.0}
+
+
+def _mesh(patch: Patch) -> Any:
+    mi, surface, count = require("mitsuba", "city"), patch.surface, len(patch.triangles)
+    buffers = {"vertex_positions": patch.triangles.astype(np.float32), "faces": np.arange(3 * count, dtype="u4")}
+    bsdf: dict[str, Any]
+    if isinstance(surface, Paint):
+        colour = {"type": "mesh_attribute", "name": "face_colour"}
+        bsdf = {"type": "diffuse", "reflectance": colour}
+        if weight := _MIRRORED.get(surface.finish):  # Mitsuba's plastic cannot take its colour from a mesh
+            bsdf = {"type": "blendbsdf", "weight": weight, "base": bsdf, "coat": {"type": "conductor"}}
+    else:
+        image = {"type": "bitmap", "bitmap": mi.Bitmap(np.ascontiguousarray(surface.image)), "raw": True}
+        bsdf = {"type": "diffuse", "reflectance": image}
+        uv = patch.uv if surface.period is None else _projected(patch.triangles) / surface.period
+        buffers["vertex_texcoords"] = np.asarray(uv, np.float32)
+    properties = mi.Properties()
+    properties["bsdf"] = mi.load_dict({"type": "twosided", "bsdf": bsdf})
+    mesh = mi.Mesh("", 3 * count, count, properties, has_vertex_texcoords="vertex_texcoords" in buffers)
+    if isinstance(surface, Paint):
+        mesh.add_attribute("face_colour", 3, surface.colour.astype(np.float32).ravel())
+    mi.traverse(mesh).update({name: values.ravel() for name, values in buffers.items()})
+    return mesh
+
+
+def _projected(triangles: np.ndarray) -> np.ndarray:
+    """[T, 3, 2]: each triangle's coordinates across the axis that it faces most."""
+    normals = np.cross(triangles[:, 1] - triangles[:, 0], triangles[:, 2] - triangles[:, 0])
+    axes = np.array([[2, 1], [0, 2], [0, 1]])[np.abs(normals).argmax(1)]
+    return np.take_along_axis(triangles, axes[:, None], axis=2)
