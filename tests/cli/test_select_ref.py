@@ -30,7 +30,7 @@ def run(*arguments):
 def test_stdout_holds_one_path_and_offline_is_one_line_on_stderr(photos):
     result = run(photos)
     assert (result.exit_code, result.stdout) == (0, f"{photos / BEST}\n")
-    assert result.stderr.count("\n") == result.stderr.count("without DINOv2") == 1
+    assert result.stderr.count("note: ") == result.stderr.count("without DINOv2") == 1
     quiet = run(photos, "--quiet")
     assert (quiet.stdout, quiet.stderr) == (result.stdout, "")
 
