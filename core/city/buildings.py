@@ -28,7 +28,9 @@ def building(
             wall.panel((-depth / 2, depth / 2), (0, top), 0, style.wall)
         model.add(wall, (side * half, 0, -depth / 2), side * np.pi / 2)
 
-    profile = [(0, 0.05), (0.5, 0.05)] if style.is_modern else [(0, 0.06), (0.2, 0.1), (0.3, 0.45), (0.5, 0.55)]
+    profile = (
+        [(0, 0.05), (0.5, 0.05)] if style.is_modern else [(0, 0.06), (0.2, 0.1), (0.3, 0.45), (0.5, 0.55)]
+    )
     model.loft([_ring(half, depth, top + rise, -out) for rise, out in profile], style.trim)
     if detailed and not style.is_modern:
         bracket = Model()
@@ -47,7 +49,11 @@ def _ring(half: float, depth: float, y: float, inset: float) -> list[tuple[float
 def _roof(
     model: Model, random: Random, style: Style, roofing: Texture, half: float, depth: float, eaves: float
 ) -> None:
-    kind = "flat" if style.is_modern else pick(random, ("flat", "hipped", "mansard", "mansard", "gable", "tower"))
+    kind = (
+        "flat"
+        if style.is_modern
+        else pick(random, ("flat", "hipped", "mansard", "mansard", "gable", "tower"))
+    )
     rise, inset = {"flat": (0.7, 0.0), "mansard": (2.8, 1.0)}.get(kind, (random.uniform(3, 4.5), 4.5))
     rings = [_ring(half, depth, eaves, 0), _ring(half, depth, eaves + rise, inset)]
     model.loft(rings, style.wall if kind == "flat" else roofing)
@@ -72,7 +78,9 @@ def _roof(
         cap.lathe((0, 0.9, 1.8, 2.5, 5), radii, any_paint(random, "5f9482 4c5058 8a4a34"))
         model.add(cap, (0, eaves + 4.3, -1.8))
     for x in random.uniform(1.5 - half, half - 1.5, random.integers(1, 4)):
-        model.box((x - 0.5, x + 0.5), (eaves, eaves + rise + random.uniform(0.6, 1.4)), (-3.4, -2.7), style.base)
+        model.box(
+            (x - 0.5, x + 0.5), (eaves, eaves + rise + random.uniform(0.6, 1.4)), (-3.4, -2.7), style.base
+        )
 
 
 def _roundel(model: Model, style: Style, y: float, z: float, colour: str) -> None:

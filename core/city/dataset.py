@@ -87,6 +87,12 @@ class SceneFiles:
     def depth(self, view: int) -> Path:
         return self.folder / "depths" / f"{view:03}.npy"
 
+    def of_view(self, view: int, lights: int, transients: bool) -> list[Path]:
+        paths = [self.depth(view), *(self.clean(view, light) for light in range(lights))]
+        if transients:
+            paths += [self.mask(view), *(self.transient(view, light) for light in range(lights))]
+        return paths
+
 
 def encode_picture(rgb: np.ndarray) -> bytes:
     """`rgb` is [s, s, 3] uint8."""

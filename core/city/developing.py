@@ -14,7 +14,9 @@ def meter(random: Random, radiance: np.ndarray) -> np.ndarray:
     """[3] gains, from [..., 3] samples of the scene under one light, with a photographer's error."""
     pixels = radiance.reshape(-1, 3)
     brightness = pixels @ LUMINANCE + 1e-9
-    pixels = pixels * np.minimum(1, np.quantile(brightness, 0.8) / brightness)[:, None]  # the sky may burn out
+    pixels = (
+        pixels * np.minimum(1, np.quantile(brightness, 0.8) / brightness)[:, None]
+    )  # the sky may burn out
     average = pixels.mean(0) + 1e-9
     grey = average @ LUMINANCE
     return _MIDDLE_GREY / grey * (grey / average) ** _WHITE_BALANCE * 2 ** random.uniform(-0.6, 0.4)

@@ -104,7 +104,14 @@ def _frame(model: Model, x: float, y: Span, z: float, lights: int, surface: Surf
 
 
 def _windows(
-    model: Model, random: Random, style: Style, bay: float, places: np.ndarray, *, balcony: bool, detailed: bool
+    model: Model,
+    random: Random,
+    style: Style,
+    bay: float,
+    places: np.ndarray,
+    *,
+    balcony: bool,
+    detailed: bool,
 ) -> None:
     x, y = style.opening * bay / 2, (0.15 if balcony else 0.8, style.storey - 0.6)
     unit = Model()
@@ -150,7 +157,9 @@ def _arch(unit: Model, x: float, top: float, depth: float, wall: Surface, trim: 
     for side in (-x, x):
         curve = np.stack([side * np.cos(angles), top - x + x * np.sin(angles)], 1)
         unit.prism([(side, top), *curve], (-depth, 0), wall)
-    unit.prism([(-0.08, top - 0.04), (0.08, top - 0.04), (0.13, top + 0.3), (-0.13, top + 0.3)], (0, 0.1), trim)
+    unit.prism(
+        [(-0.08, top - 0.04), (0.08, top - 0.04), (0.13, top + 0.3), (-0.13, top + 0.3)], (0, 0.1), trim
+    )
 
 
 def _balcony(unit: Model, style: Style, x: float) -> None:
@@ -161,7 +170,9 @@ def _balcony(unit: Model, style: Style, x: float) -> None:
     for side in (-x, x):
         unit.box((side - 0.02, side + 0.02), (1.08, 1.13), (0, 0.84), _IRON)
         for z in (0.2, 0.42, 0.64):
-            unit.quads([(side, 0.15, z), (side, 0.15, z + 0.03), (side, 1.1, z + 0.03), (side, 1.1, z)], _IRON)
+            unit.quads(
+                [(side, 0.15, z), (side, 0.15, z + 0.03), (side, 1.1, z + 0.03), (side, 1.1, z)], _IRON
+            )
 
 
 def _ground_bay(part: Model, random: Random, style: Style, half: float, *, is_door: bool) -> None:

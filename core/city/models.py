@@ -89,7 +89,11 @@ def read_model(path: Path) -> Model:
         loose.patches = [_patch(mesh) for mesh in meshes if len(getattr(mesh, "faces", ()))]
     except Exception as error:  # trimesh raises whatever its parser runs into
         raise InputError(f"{path}: not a readable glTF model ({error!r})") from error
-    if not loose.patches or not np.isfinite(bounds := loose.bounds()).all() or not np.ptp(bounds, axis=0).any():
+    if (
+        not loose.patches
+        or not np.isfinite(bounds := loose.bounds()).all()
+        or not np.ptp(bounds, axis=0).any()
+    ):
         raise InputError(f"{path}: has no triangles that can be read; save it without Draco compression")
     (model := Model()).add(loose, -np.array([bounds[:, 0].mean(), bounds[0, 1], bounds[:, 2].mean()]))
     return model

@@ -52,9 +52,12 @@ def pick(random: Random, options: tuple[Option, ...] | list[Option]) -> Option:
 
 def any_paint(random: Random, codes: str, finish: Finish = "matte") -> Paint:
     """A shade near one of these colours."""
-    return Paint((paint(pick(random, codes.split())).colour * random.uniform(0.85, 1.1)).clip(0, 0.85), finish)
+    return Paint(
+        (paint(pick(random, codes.split())).colour * random.uniform(0.85, 1.1)).clip(0, 0.85), finish
+    )
 
 
+_HEADROOM = 2.1
 _QUAD = np.array([[0, 1, 2], [0, 2, 3]])
 _QUAD_UV = np.array([[0, 1], [1, 1], [1, 0], [0, 0]])[_QUAD]
 _CORNERS = np.array([[x, y, z] for x in (0, 1) for y in (0, 1) for z in (0, 1)])
@@ -136,9 +139,17 @@ class Model:
         groups: dict[Texture | Finish, list[Patch]] = defaultdict(list)
         for patch in self.patches:
             if len(patch.triangles):
-                groups[patch.surface.finish if isinstance(patch.surface, Paint) else patch.surface].append(patch)
+                groups[patch.surface.finish if isinstance(patch.surface, Paint) else patch.surface].append(
+                    patch
+                )
         self.patches = [_join(kind, patches) for kind, patches in groups.items()]
         return self.patches
+
+    def footprint(self) -> float:
+        """The radius about the y axis of all that reaches below a raised camera."""
+        triangles = np.concatenate([patch.triangles for patch in self.patches])
+        low = triangles[triangles[..., 1].min(1) < _HEADROOM]
+        return float(np.hypot(low[..., 0], low[..., 2]).max())
 
     def bounds(self) -> np.ndarray:
         """[2, 3]: the lowest and highest x, y and z."""

@@ -75,7 +75,9 @@ def _procedural(random: Random, weather: int, height: int) -> Light:
     density = cv2.remap(noise(random, 512, 1.7), on_layer, None, cv2.INTER_LINEAR)[..., None]
     thickness = density + 4.4 * (cover - 0.55)
     gloom = np.clip((cover - 0.6) / 0.4, 0, 1)
-    lit = (1 - gloom) * (0.55 * horizon + 0.09 * sun + glow) + gloom * np.array([0.9, 0.94, 1]) * (0.7 + 0.5 * up)
+    lit = (1 - gloom) * (0.55 * horizon + 0.09 * sun + glow) + gloom * np.array([0.9, 0.94, 1]) * (
+        0.7 + 0.5 * up
+    )
     cloud = lit * (1 - 0.09 * thickness.clip(0, 6))
     sky = clear + (cloud - clear) * (1.3 * thickness).clip(0, 1)
     tint = _tint(random, 0.04)

@@ -42,7 +42,7 @@ def ground_level(z: float) -> float:
 
 
 def build_street(random: Random, library: Library) -> Street:
-    street = Street(target_width=CELL * pick(random, (1, 2, 2, 3)), square=CELL * pick(random, (3, 4)))
+    street = Street(target_width=CELL * pick(random, (1, 1, 2, 2)), square=CELL * pick(random, (3, 4)))
     side_streets = _Builder(random, library, street).build()
     _pave(random, street.model, side_streets)
     _furnish(random, library, street, side_streets)
@@ -95,7 +95,9 @@ class _Builder:
                 self._row((left, -CELL - 1), (right, -CELL - 1), 0, depth=1)
                 continue
             open_sides = any(left == gap[1] for gap in gaps), any(right == gap[0] for gap in gaps)
-            model, height = self._building(right - left, self._height(), open_sides, detailed=abs(middle) < 45)
+            model, height = self._building(
+                right - left, self._height(), open_sides, detailed=abs(middle) < 45
+            )
             self.street.model.add(model, (middle, 0, 0))
             self.street.fronts.append(((left, right), height))
         return gaps
@@ -150,6 +152,7 @@ def _pave(random: Random, model: Model, side_streets: list[Span]) -> None:
 
 def _furnish(random: Random, library: Library, street: Street, side_streets: list[Span]) -> None:
     def place(thing: Model, x: float, z: float, radius: float, turn: float) -> None:
+        radius = max(radius, thing.footprint())
         in_a_road = z < ROAD[0] and any(left < x < right for left, right in side_streets)
         if not in_a_road and street.is_free(x, z, radius):
             street.model.add(thing, (x, 0, z), turn)

@@ -84,7 +84,9 @@ def lettering(random: Random, text: str, aspect: float, inks: tuple[str, str] | 
     if top:
         for radius in np.array([0.45, 0.28]) * min(width, top):
             emblem = (width / 2, 0.55 * top, float(radius))
-            draw.regular_polygon(emblem, pick(random, (3, 4, 5, 24)), fill=pick(random, _INKS)[0], outline=ink)
+            draw.regular_polygon(
+                emblem, pick(random, (3, 4, 5, 24)), fill=pick(random, _INKS)[0], outline=ink
+            )
     box = draw.multiline_textbbox((0, 0), text, ImageFont.load_default(20))
     font = ImageFont.load_default(max(4, 20 * min(0.85 * width / box[2], 0.75 * (height - top) / box[3])))
     middle = (width / 2, (top + height) / 2)

@@ -18,7 +18,7 @@ _PATH_LENGTH = 4  # the camera's ray and three bounces
 _COVERAGE_SAMPLES = 16
 _MIRRORED = {"glass": 0.15, "gloss": 0.07}
 _OLDEST_LLVM = 19  # Mitsuba loads version 15, which then aborts the process
-_WORTH_COMPILING = 1 << 19  # samples in a picture
+_WORTH_COMPILING = 1 << 21  # samples in a picture; each stage costs a second to compile
 
 
 def start_mitsuba(device: str, samples_per_picture: int, threads: int) -> str:
@@ -80,6 +80,7 @@ class Stage:
         named = {f"thing{number:04}": thing for number, thing in enumerate(things)}
         self._scene = mi.load_dict({"type": "scene", **named}, optimize=False)
         self._path = mi.load_dict({"type": "path", "max_depth": _PATH_LENGTH})
+        self._guides = mi.load_dict({"type": "aov", "aovs": "albedo:albedo,normal:geo_normal"})
         self._distance = mi.load_dict({"type": "depth"})
 
     def set_light(self, light: Light) -> None:
@@ -92,7 +93,11 @@ class Stage:
 
     def radiance(self, shot: Shot, size: int, samples: int, seed: int) -> np.ndarray:
         """[s, s, 3] float32."""
-        return self._render(self._path, shot, size, {"type": "multijitter", "sample_count": samples}, seed)
+        return self._render(self._path, shot, size, _jittered(samples), seed)
+
+    def guides(self, shot: Shot, size: int, samples: int, seed: int) -> np.ndarray:
+        """[s, s, 6] float32: albedo and normal, averaged over the very rays that `radiance` starts with."""
+        return self._render(self._guides, shot, size, _jittered(samples), seed)[..., -6:]
 
     def depth(self, shot: Shot, size: int) -> np.ndarray:
         """[s, s] float32: z at each pixel's centre, or `SKY`."""
@@ -110,7 +115,9 @@ class Stage:
         grid = {"type": "stratified", "sample_count": samples, "jitter": False}
         return self._render(self._distance, shot, size, grid, 0)[..., 0]
 
-    def _render(self, integrator: Any, shot: Shot, size: int, sampler: dict[str, Any], seed: int) -> np.ndarray:
+    def _render(
+        self, integrator: Any, shot: Shot, size: int, sampler: dict[str, Any], seed: int
+    ) -> np.ndarray:
         mi, (_, down, forward) = self._mi, shot.axes
         pose = (shot.position.tolist(), (shot.position + forward).tolist(), (-down).tolist())
         sensor = {
@@ -124,13 +131,20 @@ class Stage:
         return np.array(integrator.render(self._scene, mi.load_dict(sensor), seed=seed))
 
 
+def _jittered(samples: int) -> dict[str, Any]:
+    return {"type": "multijitter", "sample_count": samples}
+
+
 def _sky(radiance: np.ndarray) -> dict[str, Any]:
     return {"type": "envmap", "bitmap": require("mitsuba", "city").Bitmap(radiance), "sampling_weight": 0.0}
 
 
 def _mesh(patch: Patch) -> Any:
     mi, surface, count = require("mitsuba", "city"), patch.surface, len(patch.triangles)
-    buffers = {"vertex_positions": patch.triangles.astype(np.float32), "faces": np.arange(3 * count, dtype="u4")}
+    buffers = {
+        "vertex_positions": patch.triangles.astype(np.float32),
+        "faces": np.arange(3 * count, dtype="u4"),
+    }
     bsdf: dict[str, Any]
     if isinstance(surface, Paint):
         colour = {"type": "mesh_attribute", "name": "face_colour"}

@@ -25,9 +25,9 @@ def draw_transients(random: Random, street: Street, shot: Shot, library: Library
     for number in range(random.integers(2, 8)):
         # The first two are as close as passers-by get.
         apparent = random.uniform(0.45, 0.9) if number < 2 else random.uniform(0.12, 0.45)
-        crowd.stand(library.standing(random, "people") or person(random), 1.7 * shot.focal / apparent, 0.4)
+        crowd.stand(library.standing(random, "people") or person(random), 1.7 * shot.focal / apparent)
     for _ in range(random.integers(3)):
-        crowd.stand(pick(random, (_cones, _barrier, _warning))(random), random.uniform(5, 14), 1.1)
+        crowd.stand(pick(random, (_cones, _barrier, _warning))(random), random.uniform(5, 14))
     for _ in range(pick(random, (0, 1, 1, 2))):
         crowd.hang()
     return crowd.model
@@ -39,7 +39,8 @@ class _Crowd:
         self.model = Model()
         self.taken = [(shot.position[0], shot.position[2], 1.0)]
 
-    def stand(self, thing: Model, distance: float, radius: float) -> None:
+    def stand(self, thing: Model, distance: float) -> None:
+        radius = thing.footprint()
         for _ in range(_ATTEMPTS):
             x, z = self.shot.position[::2] + self._heading() * distance * self.random.uniform(0.8, 1.2)
             if self._claim([x], z, radius):

@@ -31,7 +31,9 @@ _BODIES = {
     "hatchback": _Body(1.95, 0.87, 0.95, 1.5, (-0.96, 0.5), (-0.74, 0.14), (0.08, 0.5, 0.98)),
     "estate": _Body(2.3, 0.95, 1.08, 1.72, (-0.97, 0.45), (-0.86, 0.18), (0.03, 0.3, 0.62, 0.98), 0.38),
     "van": _Body(2.6, 1.0, 1.25, 2.25, (-0.99, 0.76), (-0.98, 0.5), (0.74, 0.98), 0.36),
-    "bus": _Body(5.2, 1.25, 1.35, 3.0, (-0.995, 0.995), (-0.98, 0.97), tuple(np.linspace(0.02, 0.99, 8)), 0.5),
+    "bus": _Body(
+        5.2, 1.25, 1.35, 3.0, (-0.995, 0.995), (-0.98, 0.97), tuple(np.linspace(0.02, 0.99, 8)), 0.5
+    ),
 }
 
 
@@ -62,8 +64,12 @@ def vehicle(random: Random) -> Model:
         model.panel(lamps, (0.56, 0.68), nose, paint("e8e8e0", "gloss"))
         model.panel(lamps, (0.62, 0.76), tail, paint("b01010", "gloss"))
         mirror = body.cabin_foot[1] * length - 0.3
-        model.box((sign * 0.9 * width, sign * (width + 0.14)), (waist, waist + 0.12), (mirror, mirror + 0.08), coat)
-        model.box((-0.9 * width, 0.9 * width), (0.24, 0.42), (sign * (length - 0.2), sign * (length + 0.04)), _BLACK)
+        model.box(
+            (sign * 0.9 * width, sign * (width + 0.14)), (waist, waist + 0.12), (mirror, mirror + 0.08), coat
+        )
+        model.box(
+            (-0.9 * width, 0.9 * width), (0.24, 0.42), (sign * (length - 0.2), sign * (length + 0.04)), _BLACK
+        )
         model.panel((-0.25, 0.25), (0.36, 0.48), sign * (length + 0.05), paint("dcdcd0"))
         if kind in ("van", "bus"):
             text = pick(random, ("DELIVERY", "EXPRESS", "REMOVALS") if kind == "van" else ("CITY TOURS",))

@@ -1,0 +1,28 @@
+"""How much of a city to render, and how finely."""
+
+from dataclasses import dataclass
+
+GENERATOR = (
+    1  # goes up when a seed comes to draw another street, so that no half-done scene is finished with it
+)
+LARGEST_SIZE, MOST_SAMPLES = 2048, 4096
+MOST_SCENES, MOST_VIEWS, MOST_LIGHTS = 10_000, 1000, 100
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """With the assets, all that decides a scene. A scene does not depend on how many others there are."""
+
+    views: int
+    lights: int
+    size: int
+    samples: int
+    transient_share: float = 0.125
+    seed: int = 0
+
+
+# A name: the number of scenes, and their recipe.
+PRESETS = {
+    "small": (1, Recipe(views=24, lights=3, size=256, samples=9)),
+    "paper": (200, Recipe(views=50, lights=30, size=512, samples=512)),
+}

@@ -1,0 +1,140 @@
+"""`wild3r generate-city`: path-traced streets under many lights, and one of them as a COLMAP workspace."""
+
+import hashlib
+import re
+from dataclasses import asdict, dataclass, fields, replace
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+from ..core.city.assets import Assets
+from ..core.city.dataset import MANIFEST, SCENE_MANIFEST, CityManifest, CityScene, SceneFiles
+from ..core.city.folder import claim_city, is_finished, open_scene
+from ..core.city.photographing import Shoot
+from ..core.city.recipe import (
+    GENERATOR,
+    LARGEST_SIZE,
+    MOST_LIGHTS,
+    MOST_SAMPLES,
+    MOST_SCENES,
+    MOST_VIEWS,
+    PRESETS,
+    Recipe,
+)
+from ..core.city.tracer import start_mitsuba
+from ..core.collection.finding import Failure
+from ..core.colmap.workspace import RECORDS_FOLDER
+from ..core.errors import InputError
+from ..core.output.folder import open_output
+from ..core.output.guard import check_apart
+from ..core.resources import available_cores
+from ..core.workers import Workers
+
+
+class CitySettings(BaseModel):
+    """Each field is the option of the same name. None takes the preset's value."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    preset: Literal["small", "paper"] = "small"
+    scenes: int | None = Field(default=None, ge=1, le=MOST_SCENES)
+    views: int | None = Field(default=None, ge=2, le=MOST_VIEWS)
+    lights: int | None = Field(default=None, ge=1, le=MOST_LIGHTS)
+    size: int | None = Field(default=None, ge=8, le=LARGEST_SIZE)
+    samples: int | None = Field(default=None, ge=1, le=MOST_SAMPLES)
+    transient_share: float | None = Field(default=None, ge=0, le=1)
+    hdris: Path | None = None
+    models: Path | None = None
+    shard: str = "1/1"
+    seed: NonNegativeInt = 0
+    overwrite: bool = False
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: PositiveInt | None = None
+    progress: bool = False  # on stderr
+
+
+@dataclass(frozen=True)
+class CityResult:
+    out: Path
+    rendered: tuple[Path, ...]  # the folders of the scenes that this run finished
+    kept: tuple[Path, ...]  # of this shard's scenes that were finished already
+    variant: str  # of Mitsuba
+    notes: tuple[str, ...] = ()
+    failures: tuple[Failure, ...] = ()
+
+
+@dataclass(frozen=True)
+class CityExportResult:
+    out: Path
+    photos: int
+    points: int
+    reference: Path  # the photo under whose light the truth is
+    notes: tuple[str, ...] = ()
+    failures: tuple[Failure, ...] = ()
+
+
+def generate_city(out: str | PathLike[str], *, settings: CitySettings | None = None) -> CityResult:
+    """Render a city into `out`, or finish one. Sets Mitsuba's variant and threads for the whole process."""
+    out, settings = Path(out), settings or CitySettings()
+    scenes, recipe = PRESETS[settings.preset]
+    scenes = settings.scenes or scenes
+    recipe = replace(
+        recipe, **settings.model_dump(include={f.name for f in fields(Recipe)}, exclude_none=True)
+    )
+    numbers = _shard(settings.shard, scenes)
+    assets = Assets.find(settings.hdris, settings.models)
+    check_apart(out, [folder for folder in (settings.hdris, settings.models) if folder])
+    variant = start_mitsuba(
+        settings.device, recipe.size**2 * recipe.samples, settings.threads or available_cores()
+    )
+    assets.check()
+    fingerprints = {kind: folder and folder.fingerprint() for kind, folder in vars(assets).items()}
+    manifest = CityManifest(scenes=scenes, settings=asdict(recipe) | fingerprints | {"generator": GENERATOR})
+    claim_city(out, manifest, overwrite=settings.overwrite)
+
+    rendered, kept = [], []
+    with Workers(show_progress=settings.progress).progress(len(numbers) * recipe.views, "Views") as bar:
+        for number in numbers:
+            with open_scene(
+                SceneFiles.of(out, number).folder, manifest, overwrite=settings.overwrite
+            ) as output:
+                if is_finished(output):
+                    kept.append(output.folder)
+                    bar.update(recipe.views)
+                    continue
+                for _ in Shoot(number, recipe, assets, output).run():
+                    bar.update()
+                rendered.append(output.folder)
+    notes = () if numbers else (f"shard {settings.shard} has none of the {scenes} scenes",)
+    return CityResult(out, tuple(rendered), tuple(kept), variant, notes)
+
+
+def export_city_scene(
+    scene: str | PathLike[str], out: str | PathLike[str], *, settings: CitySettings | None = None
+) -> CityExportResult:
+    """Write a scene's folder as a COLMAP workspace. Of the settings, `seed` and `overwrite` apply."""
+    from ..core.city.exporting import Workspace
+
+    scene, out, settings = Path(scene), Path(out), settings or CitySettings()
+    if not (scene / SCENE_MANIFEST).is_file():
+        example = SceneFiles.of(scene if (scene / MANIFEST).is_file() else Path("city"), 0).folder
+        raise InputError(f"{scene}: is not a finished scene of a city, such as {example}")
+    check_apart(out, [scene])
+    workspace = Workspace(CityScene.read(scene), settings.seed)
+    job = hashlib.sha256(
+        workspace.scene.manifest.encode() + b"".join(map(bytes, workspace.photos))
+    ).hexdigest()
+    with open_output(out, out / RECORDS_FOLDER, job, overwrite=settings.overwrite) as output:
+        for name, content in workspace.files():
+            output.write(out / name, content)
+    reference = out / "images" / workspace.names[workspace.reference]
+    return CityExportResult(out, len(workspace.photos), len(workspace.tracks.points), reference)
+
+
+def _shard(shard: str, scenes: int) -> range:
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", shard)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise InputError(f"--shard {shard}: should be I/N with I from 1 to N, such as 2/8")
+    return range(int(match[1]) - 1, scenes, int(match[2]))
