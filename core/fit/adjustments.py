@@ -36,6 +36,9 @@ class Adjustments:
         """[V, 4 + K, 3]"""
         return self._table["looks"]
 
+    def visits(self, view: int) -> int:
+        return int(self._visits[view])
+
     def corrected(self, camera: Camera, view: int) -> Camera:
         """A nudge is half a rotation vector, and a shift in viewing distances, both in the camera's frame."""
         turn, shift = self._table["nudges"][view].split(3)
@@ -49,7 +52,7 @@ class Adjustments:
     def descend(self, view: int, progress: float) -> None:
         self._visits[view] += 1
         row = torch.arange(len(self._visits), device=self.looks.device) == view
-        visit, is_fixed = int(self._visits[view]), view == self._reference
+        visit, is_fixed = self.visits(view), view == self._reference
         self._table.descend("looks", 0 if is_fixed else between(LOOK_RATES, progress), row, visit)
         self._table.descend("nudges", between(POSE_RATES, progress), row, visit)
         with torch.no_grad():

@@ -18,6 +18,7 @@ from .backdrop import dome_size, paint_backdrop
 from .carving import find_floaters
 from .cloud import Cloud
 from .filling import fill_in
+from .grading import Grading
 from .pinhole import reduced
 from .review import Verdict, review
 from .schedule import FEATURES_FROM, FULL_SIZE_FROM, HARMONICS_FROM, POSES_FROM, Schedule
@@ -59,6 +60,7 @@ class Fit:
             seed(found, budget), settings.degree_for(count), feature_count(count), pixel_angle, device
         )
         self._adjustments = Adjustments(count, reference, found.distance, device, settings.seed)
+        self._grading = Grading(count, device) if settings.appearance == "grids" else None
         self._schedule = Schedule(settings, count, reference, (len(self._cloud), budget))
         self._verdicts = [Verdict.trusting(depth_map.pinhole.shape) for depth_map in found.maps]
         self._targets: dict[tuple[int, bool], Target] = {}
@@ -73,10 +75,15 @@ class Fit:
         target, usage = self._target(view), Usage()
         camera = self._posed(target.camera, view)
         degree = None if self._reached(HARMONICS_FROM) else 0
-        rendering = rasterize(self._cloud.in_look(self._look(view)), camera, sh_degree=degree, usage=usage)
+        rendering = rasterize(self._splats_for(view), camera, sh_degree=degree, usage=usage)
+        if self._grading:
+            rendering = self._grading.applied(rendering, view)
+            self._grading.roughness(view).backward()
         target.loss(rendering, progress).backward()
         self._cloud.descend(usage, step + 1, progress)
         self._adjustments.descend(view, progress)
+        if self._grading:
+            self._grading.descend(view, self._adjustments.visits(view), progress)
 
         if step in self._schedule.regrowths:
             self._cloud.regrow(self._schedule.regrowths[step], self._survivors())
@@ -91,6 +98,7 @@ class Fit:
         return (
             self._cloud.state()
             | self._adjustments.state()
+            | (self._grading.state() if self._grading else {})
             | verdicts
             | {"step": torch.tensor(self.steps_done)}
         )
@@ -98,6 +106,8 @@ class Fit:
     def restore(self, state: Mapping[str, Tensor]) -> None:
         self._cloud.restore(state)
         self._adjustments.restore(state)
+        if self._grading:
+            self._grading.restore(state)
         self._verdicts = [
             Verdict(state[f"transients.{view}"].numpy(), state[f"doubt.{view}"].numpy())
             for view in range(len(self._views))
@@ -143,9 +153,11 @@ class Fit:
             ).to(self._device)
         return self._targets[key]
 
-    def _look(self, view: int) -> Tensor:
+    def _splats_for(self, view: int) -> Splats:
+        if self._settings.appearance != "looks":
+            return self._cloud.splats()
         look = self._adjustments.looks[view]
-        return look if self._reached(FEATURES_FROM) else look[:4]
+        return self._cloud.in_look(look if self._reached(FEATURES_FROM) else look[:4])
 
     def _posed(self, camera: Camera, view: int) -> Camera:
         is_free = self._settings.refine_poses and self._reached(POSES_FROM)
@@ -154,7 +166,7 @@ class Fit:
     @torch.no_grad()
     def _picture(self, view: int) -> Picture:
         camera = self._posed(reduced(self._views[view].camera, SIDE), view)
-        scene = draw(self._cloud.in_look(self._look(view)), camera)
+        scene = draw(self._splats_for(view), camera)
         return replace(scene, rgb=scene.rgb + (1 - scene.alpha[..., None]) / 255 * self._behind[view])
 
     @torch.no_grad()

@@ -31,7 +31,7 @@ class Schedule:
         random, one_round = np.random.default_rng(settings.seed), [*range(view_count), *extra]
         rounds = [random.permutation(one_round) for _ in range(self._steps // view_count + 1)]
         self.views: list[int] = np.concatenate(rounds).tolist()  # one for each step
-        self.reviews = {self.step_at(time) for time in REVIEWS}
+        self.reviews = {self.step_at(time) for time in REVIEWS if settings.appearance == "looks"}
         growing = np.linspace(*counts, len(REGROWTHS) + 1)[1:]
         self.regrowths = {
             self.step_at(time): int(count) for time, count in zip(REGROWTHS, growing, strict=True)

@@ -1,9 +1,13 @@
 """How much work a fit does. Importing this does not import torch."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 _USUAL_VIEWS = 20  # the number of views that the presets' steps are meant for
 _VIEWS_FOR_DEGREE = (8, 40, 120)  # fewer views than this let a degree of harmonics memorize them
+
+# What explains the differences between photos. Only with looks are transients masked too.
+Appearance = Literal["looks", "grids", "none"]
 
 
 @dataclass(frozen=True)
@@ -14,11 +18,21 @@ class FitSettings:
     sh_degree: int | None = None  # None: as far as the views support
     refine_poses: bool = False
     seed: int = 0
+    appearance: Appearance = "looks"
 
     def for_views(self, count: int) -> "FitSettings":
         """A preset, stretched so that each of many views still gets its turns, and few are not overfitted."""
         stretch = min(max((count / _USUAL_VIEWS) ** 0.5, 0.5), 3.0)
         return replace(self, steps=round(self.steps * stretch), gaussians=round(self.gaussians * stretch))
+
+    def overridden(self, gaussians: int | None, long_side: int | None, steps: int | None) -> "FitSettings":
+        """With those numbers that the user gave."""
+        return replace(
+            self,
+            gaussians=gaussians or self.gaussians,
+            long_side=long_side or self.long_side,
+            steps=steps or self.steps,
+        )
 
     def degree_for(self, count: int) -> int:
         if self.sh_degree is not None:
