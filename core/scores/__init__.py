@@ -1,0 +1,1 @@
+"""Scoring pictures against the truth, and photos against each other."""
