@@ -12,14 +12,14 @@ from ..core.photos.formats import DEFAULT_MAX_PIXELS
 from ..core.wording import count
 from . import console, options
 
-_LOOKS = {"located": "found in the scene", "statistics": "by its overall colours"}
+LOOKS = {"located": "found in the scene", "statistics": "by its overall colours"}
+SceneArgument = Annotated[
+    Path, Argument(metavar="SCENE", help="What reconstruct wrote, or any 3DGS PLY file.", show_default=False)
+]
 
 
 def render(
-    scene: Annotated[
-        Path,
-        Argument(metavar="SCENE", help="What reconstruct wrote, or any 3DGS PLY file.", show_default=False),
-    ],
+    scene: SceneArgument,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="Where to write.")],
     cameras: Annotated[
         Path | None,
@@ -83,7 +83,7 @@ def render(
     summary = [
         f"{count(result.frames, 'frame')} rendered in {time.perf_counter() - start:.1f} s: {where}",
         f"Device: {result.device} ({result.device_reason})",
-        *([f"Look: {ref}, {_LOOKS[result.look]}"] if result.look else []),
+        *([f"Look: {ref}, {LOOKS[result.look]}"] if result.look else []),
     ]
     console.finish(result, summary, as_json=as_json, quiet=quiet)
 

@@ -11,22 +11,21 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from ..core.collection.finding import Entry, Failure, _find_masks
+from ..core.collection.finding import Failure
 from ..core.errors import InputError
 from ..core.output.folder import Output, open_output
 from ..core.output.guard import check_apart
 from ..core.output.naming import records_folder
-from ..core.photos.reading import read_header
-from ..core.photos.thumbnail import read_thumbnail
 from ..core.render.drawing import Viewpoint, draw_through
 from ..core.render.files import depth_name, encode_depth, encode_png, open_video, png_names
-from ..core.render.viewpoints import Viewpoints, gather_viewpoints
+from ..core.render.viewpoints import gather_viewpoints
 from ..core.resources import available_memory
 from ..core.running.threads import thread_limit
-from ..core.scene.store import LOOKS, MANIFEST, PLY, Scene, read_scene
+from ..core.scene.store import Scene, read_scene
 from ..core.wording import count
 from ..kernels.rasterize.render import choose_backend
 from .job import fingerprint
+from .relighting import NOT_FOUND, Look, find_reference, in_the_look_of, scene_inputs
 from .settings import ReadSettings
 
 VIDEO = "path.mp4"
@@ -34,8 +33,6 @@ _FRAME_RATE = 30
 _BYTES_PER_PIXEL = 120  # through a lens, and with depth
 _LONGEST_SIDE = 32_000  # OpenCV resamples nothing much longer
 _MOST_ENCODERS = 3  # frames are drawn one at a time, and this many threads keep up
-
-Look = Literal["located", "statistics"]
 
 
 class RenderSettings(ReadSettings):
@@ -78,7 +75,9 @@ def render_scene(
     as_video = settings.format == "mp4" if settings.format else cameras is None
     along_path = as_video or cameras is None
     _check_options(settings, as_video, along_path)
-    reference = _find_reference(ref, ref_camera, settings)
+    if ref is None and (ref_camera is not None or settings.masks):
+        raise InputError(f"{'--masks' if settings.masks else '--ref-camera'} needs --ref")
+    reference = None if ref is None else find_reference(Path(ref), settings.masks, settings.max_pixels)
     device, reason = choose_backend(settings.device)
 
     with thread_limit(settings.workers().threads):
@@ -91,7 +90,7 @@ def render_scene(
         )
         _check_sizes(targets, settings.max_pixels)
 
-        folders, files = _inputs(source, known, reference, settings)
+        folders, files = scene_inputs(source, known, [reference] if reference else [], settings.masks)
         records = records_folder(out, is_workspace=False)
         for place in (out, records):
             check_apart(place, folders, files)
@@ -99,9 +98,9 @@ def render_scene(
         with open_output(out, records, job, overwrite=settings.overwrite) as output:
             loaded, look = replace(loaded, splats=loaded.splats.map(lambda rows: rows.to(device))), None
             if reference:
-                loaded, look = _in_the_look_of(reference, loaded, known, taken_by, settings)
+                loaded, look = in_the_look_of(reference, loaded, known, taken_by, settings)
             if look == "statistics":
-                notes.append(f"{ref}: could not be found in the scene, so only its overall colours were used")
+                notes.append(f"{ref}: {NOT_FOUND}")
             written = _write(loaded, targets, output, as_video, settings, notes)
     return RenderResult(
         out, written, len(targets), len(loaded.splats), look, device.type, reason, (), tuple(notes)
@@ -115,25 +114,6 @@ def _check_options(settings: RenderSettings, as_video: bool, along_path: bool) -
         raise InputError("--size {}x{}: an MP4 needs an even width and height".format(*settings.size))
 
 
-def _find_reference(
-    ref: str | PathLike[str] | None, ref_camera: str | None, settings: RenderSettings
-) -> Entry | None:
-    if ref is None:
-        if ref_camera is not None or settings.masks:
-            raise InputError(f"{'--masks' if settings.masks else '--ref-camera'} needs --ref")
-        return None
-    path = Path(ref)
-    if not path.is_file():
-        raise InputError(f"{path}: no such file (--ref)")
-    read_header(path, settings.max_pixels)
-    if settings.masks is None:
-        return Entry(path.name, path)
-    # Its mask may be in subfolders like the photo's own, and the longest such name is the surest.
-    parts = path.absolute().parts[1:]
-    names = ["/".join(parts[-length:]) for length in range(1, len(parts) + 1)]
-    return Entry(path.name, path, [*_find_masks(settings.masks, names).values()][-1])
-
-
 def _check_sizes(targets: Mapping[str, Viewpoint], max_pixels: int) -> None:
     memory = available_memory()
     for name, target in targets.items():
@@ -145,34 +125,6 @@ def _check_sizes(targets: Mapping[str, Viewpoint], max_pixels: int) -> None:
             raise InputError(f"{picture} is over {max_pixels:,} pixels; --max-pixels raises that")
         if (needed := width * height * _BYTES_PER_PIXEL) > memory:
             raise InputError(f"{picture} takes {needed / 2**30:.0f} GiB to draw, more than there is")
-
-
-def _inputs(
-    source: Path, known: Viewpoints, reference: Entry | None, settings: RenderSettings
-) -> tuple[list[Path], list[Path]]:
-    """The folders and the files that are read."""
-    folders = [folder for folder in (source, known.model, settings.masks) if folder and folder.is_dir()]
-    files = [source / name for name in (PLY, MANIFEST, LOOKS)] if source.is_dir() else [source]
-    files += sorted(known.model.iterdir()) if known.model else []
-    files += [path for path in (reference.path, reference.mask) if path] if reference else []
-    return folders, files
-
-
-def _in_the_look_of(
-    reference: Entry, scene: Scene, known: Viewpoints, taken_by: Viewpoint | None, settings: RenderSettings
-) -> tuple[Scene, Look]:
-    from ..core.looks.locating import WORKING_SIDE  # these import much of SciPy, which is slow
-    from ..core.looks.transfer import transfer_look
-
-    photo = read_thumbnail(reference.path, WORKING_SIDE, reference.mask, settings.max_pixels)
-    if photo.valid is not None and not photo.valid.any():
-        raise InputError(f"{reference.path}: is wholly masked or transparent, so it has no look")
-    hints = known.likely_for(reference.name)
-    relit = transfer_look(
-        scene, photo, known.overview, hints=hints, taken_by=taken_by, workers=settings.workers()
-    )
-    scene = replace(scene, splats=relit.splats, icc_profile=photo.icc_profile)
-    return scene, "located" if relit.camera else "statistics"
 
 
 def _write(

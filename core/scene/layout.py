@@ -82,8 +82,13 @@ class Layout:
     def of(cls, splats: Splats, views: Sequence[Camera], up: np.ndarray | None = None) -> "Layout":
         points, centres = subject_points(splats), poses_of(views)[1]
         distance = viewing_distance(points, centres)
-        up = up_direction(views) if up is None else up
+        up = up_direction(views) if up is None else up / np.linalg.norm(up)
         return cls(points, np.median(points, axis=0), centres, up, distance)
+
+    def size(self) -> float:
+        """The radius, about `middle`, that holds the cameras and most of the subject."""
+        subject, cameras = (np.linalg.norm(at - self.middle, axis=1) for at in (self.points, self.centres))
+        return max(float(np.quantile(subject, 0.9)), float(np.quantile(cameras, 0.9)), self.distance)
 
     def elevations(self, means: torch.Tensor) -> torch.Tensor:
         """[G]: the sines of the angles at which the cameras see [G, 3] positions above the horizon."""

@@ -45,9 +45,12 @@ def write_ply(path: Path, splats: Splats, shift: Shift = NO_SHIFT) -> None:
     ]
     names = [*_POSITION, *_NORMAL, *_DC, *_rest_names(15), "opacity", *_SCALE, *_ROTATION]
     rows = torch.cat(columns, dim=1).numpy().view([(name, np.float32) for name in names])[:, 0]
-    comments = [_SHIFT_COMMENT + " ".join(repr(float(value)) for value in shift)] if any(shift) else []
     vertices = plyfile.PlyElement.describe(rows, "vertex")
-    plyfile.PlyData([vertices], byte_order="<", comments=comments).write(path)
+    plyfile.PlyData([vertices], byte_order="<", comments=shift_comments(shift)).write(path)
+
+
+def shift_comments(shift: Shift) -> list[str]:
+    return [_SHIFT_COMMENT + " ".join(repr(float(value)) for value in shift)] if any(shift) else []
 
 
 def read_ply(path: Path) -> tuple[Splats, Shift]:

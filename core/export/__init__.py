@@ -1,0 +1,1 @@
+"""A scene in other programs' formats. docs/export.md describes each."""

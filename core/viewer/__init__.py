@@ -1,0 +1,1 @@
+"""A scene in the browser, drawn by viser. docs/view.md describes it."""

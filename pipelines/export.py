@@ -1,0 +1,174 @@
+"""`wild3r export`: a scene as a file for other programs, once for each look."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from ..core.collection.finding import Entry, Failure
+from ..core.errors import Chroma3dError, InputError
+from ..core.export.splat import encode_splat
+from ..core.export.spz import encode_spz, fitted_to_spz
+from ..core.export.surface import fuse_surface, write_surface
+from ..core.extras import require
+from ..core.output.atomic import atomic_file, write_atomically
+from ..core.output.guard import lies_within
+from ..core.render.viewpoints import Viewpoints, gather_viewpoints
+from ..core.running.threads import thread_limit
+from ..core.scene.layout import Layout
+from ..core.scene.moving import Move
+from ..core.scene.ply import NO_SHIFT, write_ply
+from ..core.scene.store import Scene, read_scene
+from ..kernels.rasterize.render import choose_backend
+from .relighting import NOT_FOUND, Look, find_reference, in_the_look_of, scene_inputs
+from .settings import ReadSettings
+
+Format = Literal["ply", "splat", "spz", "html", "points", "mesh"]
+_BY_SUFFIX: dict[str, Format] = {".ply": "ply", ".splat": "splat", ".spz": "spz", ".html": "html"}
+_SURFACES = ("points", "mesh")
+
+
+class ExportSettings(ReadSettings):
+    format: Format | None = None  # None: by the suffix of `out`
+    upright: bool = False
+    masks: Path | None = None  # for the references
+    overwrite: bool = False
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    ref: Path | None
+    look: Look | None  # how the reference's look was found; None without one
+    scale: float  # the file's units per unit of the scene; 1 unless SPZ cannot hold the scene
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    files: tuple[Exported, ...]
+    format: Format
+    gaussians: int
+    device: str
+    device_reason: str
+    failures: tuple[Failure, ...]  # references that could not be read
+    notes: tuple[str, ...]
+
+
+def export_scene(
+    scene: str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    refs: Sequence[str | PathLike[str]] = (),
+    cameras: str | PathLike[str] | None = None,
+    settings: ExportSettings | None = None,
+) -> ExportResult:
+    """Write a scene folder or any 3DGS PLY as the file `out`, in the look of each photo in `refs`.
+
+    Several photos give a file each: `out` with the photo's name added. `cameras` is a COLMAP model that shows
+    a lone PLY. Raises InputError for unusable input.
+    """
+    settings, source, out = settings or ExportSettings(), Path(scene), Path(out)
+    format = _choose_format(out, settings.format)
+    if settings.masks and not refs:
+        raise InputError("--masks needs --ref")
+    references = [find_reference(Path(ref), settings.masks, settings.max_pixels) for ref in refs]
+    targets = _name_files(out, references)
+    device, reason = choose_backend(settings.device) if refs or format in _SURFACES else choose_backend("cpu")
+
+    with thread_limit(settings.workers().threads):
+        loaded, notes = read_scene(source)
+        known = gather_viewpoints(loaded, None if cameras is None else Path(cameras), settings.exclude)
+        notes += known.notes
+        for target in targets:
+            _check_free(target, *scene_inputs(source, known, references, settings.masks), settings.overwrite)
+        if format in ("html", *_SURFACES):
+            require(*(("viser", "view") if format == "html" else ("open3d", "mesh")))
+        if format in _SURFACES and not known.chosen:
+            notes.append(f"{source}: has no cameras, so they were guessed; --cameras gives a better surface")
+        if any(loaded.shift) and format != "html" and not settings.upright:
+            notes.append("add {} {} {} to the file's positions to get your own frame's".format(*loaded.shift))
+
+        loaded = replace(loaded, splats=loaded.splats.map(lambda rows: rows.to(device)))
+        files, failures = [], []
+        for target, reference in targets.items():
+            relit, look = loaded, None
+            if reference:
+                try:
+                    relit, look = in_the_look_of(reference, loaded, known, None, settings)
+                except InputError as error:
+                    if len(targets) == 1:
+                        raise
+                    failures.append(Failure(reference.name, str(error)))
+                    continue
+                notes += [f"{reference.path}: {NOT_FOUND}"] if look == "statistics" else []
+            if (scale := _write(target, format, relit, known, settings)) != 1:
+                notes.append(f"{target}: is at {scale:g} times the scene's size, to fit the range of SPZ")
+            files.append(Exported(target, reference.path if reference else None, look, scale))
+    return ExportResult(
+        tuple(files), format, len(loaded.splats), device.type, reason, tuple(failures), tuple(notes)
+    )
+
+
+def _choose_format(out: Path, asked: Format | None) -> Format:
+    if out.is_dir():
+        raise InputError(f"{out}: is a folder; --out names a file, such as {out / 'scene.spz'}")
+    by_suffix = _BY_SUFFIX.get(out.suffix.lower())
+    if asked and by_suffix != (suffix := "ply" if asked in _SURFACES else asked):
+        raise InputError(f"{out}: should end in .{suffix} for --format {asked}")
+    if not by_suffix:
+        raise InputError(f"{out}: should end in one of {', '.join(_BY_SUFFIX)}")
+    return asked or by_suffix
+
+
+def _name_files(out: Path, references: Sequence[Entry]) -> dict[Path, Entry | None]:
+    """`scene.spz`, or `scene-dusk.spz` and `scene-noon.spz`. A second `dusk` gives `scene-dusk-2.spz`."""
+    if len(references) < 2:
+        return {out: references[0] if references else None}
+    targets: dict[Path, Entry | None] = {}
+    for reference in references:
+        taken = {path.stem.casefold() for path in targets}
+        stems = (f"{out.stem}-{reference.path.stem}{f'-{n}' * (n > 1)}" for n in range(1, len(taken) + 2))
+        targets[out.with_stem(next(stem for stem in stems if stem.casefold() not in taken))] = reference
+    return targets
+
+
+def _check_free(target: Path, folders: Sequence[Path], files: Sequence[Path], overwrite: bool) -> None:
+    for place in (*files, *folders):
+        if lies_within(target, place):
+            relation = "lies inside" if place.is_dir() else "is"
+            raise InputError(f"{target}: {relation} the input {place}; choose another --out")
+    if target.is_dir():
+        raise InputError(f"{target}: is a folder; choose another --out")
+    if (target.exists() or target.is_symlink()) and not overwrite:
+        raise InputError(f"{target}: exists; pass --overwrite to replace it, or choose another --out")
+
+
+def _write(target: Path, format: Format, scene: Scene, known: Viewpoints, settings: ExportSettings) -> float:
+    """Returns the file's scale."""
+    views = [view.camera for view in known.chosen.values()] or known.overview
+    layout = Layout.of(scene.splats, views, scene.up)
+    move, shift = (Move.upright(layout, views[0]), NO_SHIFT) if settings.upright else (Move(), scene.shift)
+    scale = 1.0
+    if format in _SURFACES:
+        if not (surface := fuse_surface(scene.splats, views, layout, settings.workers())):
+            raise Chroma3dError(
+                f"{target}: the cameras see no solid surface; are they in this scene's frame?"
+            )
+        turned = surface.normals @ move.rotation.T
+        surface = replace(surface, positions=move.points(surface.positions), normals=turned)
+        with atomic_file(target) as staged:
+            write_surface(staged, surface, shift, with_triangles=format == "mesh")
+    elif format == "html":
+        from ..core.viewer.page import offline_page
+
+        write_atomically(target, offline_page(scene.splats, views[0], layout))
+    elif format == "spz":
+        splats, scale = fitted_to_spz(move.splats(scene.splats), move.points(layout.middle), layout.size())
+        write_atomically(target, encode_spz(splats))
+    elif format == "splat":
+        write_atomically(target, encode_splat(move.splats(scene.splats)))
+    else:
+        with atomic_file(target) as staged:
+            write_ply(staged, move.splats(scene.splats), shift)
+    return scale

@@ -1,0 +1,58 @@
+"""What `render`, `export` and `view` share: a stored scene's files, and giving it a photo's look."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from ..core.collection.finding import Entry, _find_masks
+from ..core.errors import InputError
+from ..core.photos.reading import read_header
+from ..core.photos.thumbnail import read_thumbnail
+from ..core.render.drawing import Viewpoint
+from ..core.render.viewpoints import Viewpoints
+from ..core.scene.store import LOOKS, MANIFEST, PLY, Scene
+from .settings import ReadSettings
+
+Look = Literal["located", "statistics"]
+NOT_FOUND = "could not be found in the scene, so only its overall colours were used"
+
+
+def find_reference(path: Path, masks: Path | None, max_pixels: int) -> Entry:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file (--ref)")
+    read_header(path, max_pixels)
+    if masks is None:
+        return Entry(path.name, path)
+    # Its mask may be in subfolders like the photo's own, and the longest such name is the surest.
+    parts = path.absolute().parts[1:]
+    names = ["/".join(parts[-length:]) for length in range(1, len(parts) + 1)]
+    return Entry(path.name, path, [*_find_masks(masks, names).values()][-1])
+
+
+def scene_inputs(
+    source: Path, known: Viewpoints, references: Sequence[Entry], masks: Path | None
+) -> tuple[list[Path], list[Path]]:
+    """The folders and the files that are read."""
+    folders = [folder for folder in (source, known.model, masks) if folder and folder.is_dir()]
+    files = [source / name for name in (PLY, MANIFEST, LOOKS)] if source.is_dir() else [source]
+    files += sorted(known.model.iterdir()) if known.model else []
+    files += [path for reference in references for path in (reference.path, reference.mask) if path]
+    return folders, files
+
+
+def in_the_look_of(
+    reference: Entry, scene: Scene, known: Viewpoints, taken_by: Viewpoint | None, settings: ReadSettings
+) -> tuple[Scene, Look]:
+    from ..core.looks.locating import WORKING_SIDE  # these import much of SciPy, which is slow
+    from ..core.looks.transfer import transfer_look
+
+    photo = read_thumbnail(reference.path, WORKING_SIDE, reference.mask, settings.max_pixels)
+    if photo.valid is not None and not photo.valid.any():
+        raise InputError(f"{reference.path}: is wholly masked or transparent, so it has no look")
+    hints = known.likely_for(reference.name)
+    relit = transfer_look(
+        scene, photo, known.overview, hints=hints, taken_by=taken_by, workers=settings.workers()
+    )
+    scene = replace(scene, splats=relit.splats, icc_profile=photo.icc_profile)
+    return scene, "located" if relit.camera else "statistics"
