@@ -6,13 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import InputError
+from ..fit.survey import SIDE
 from ..wording import count
 
 _GIB = 1 << 30
 # Bytes, from the peak resident memory of fits on a CPU, rounded up.
 _LIBRARIES = 700 << 20
 _PER_GAUSSIAN = 2000  # with its gradients, the optimizer's moments and a checkpoint's copy of it
+_PER_PHOTO = 2 << 20  # what harmonizing it takes, at any resolution
 _PER_STORED_PIXEL = 24  # every view is held, with its weights and smaller copies
+_PER_SURVEYED_PIXEL = 60  # every view's depth map, and a review's picture of it and comparison
 _PER_RENDERED_PIXEL = 250  # one view at a time
 
 
@@ -23,12 +26,16 @@ class Job:
     gaussians: int
 
     def pixel_bytes(self) -> int:
-        sizes = np.array(self.sizes, float).reshape(-1, 2)
-        pixels = sizes.prod(axis=1) * np.minimum(1, self.long_side / sizes.max(axis=1)) ** 2
-        return int(_PER_STORED_PIXEL * pixels.sum() + _PER_RENDERED_PIXEL * pixels.max(initial=0))
+        stored, surveyed = self._pixels(self.long_side), self._pixels(min(self.long_side, SIDE))
+        held = _PER_STORED_PIXEL * stored.sum() + _PER_SURVEYED_PIXEL * surveyed.sum()
+        return int(held + _PER_RENDERED_PIXEL * stored.max(initial=0))
 
     def bytes_needed(self) -> int:
-        return _LIBRARIES + _PER_GAUSSIAN * self.gaussians + self.pixel_bytes()
+        return _LIBRARIES + _PER_PHOTO * len(self.sizes) + _PER_GAUSSIAN * self.gaussians + self.pixel_bytes()
+
+    def _pixels(self, long_side: int) -> np.ndarray:
+        sizes = np.array(self.sizes, float).reshape(-1, 2)
+        return sizes.prod(axis=1) * np.minimum(1, long_side / sizes.max(axis=1)) ** 2
 
 
 def check_memory(job: Job, available: int, where: str) -> None:

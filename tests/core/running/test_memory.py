@@ -15,6 +15,14 @@ def test_photos_count_at_the_size_that_they_are_fitted_at():
     assert needed((8000, 6000), 800) < 2 * GIB < needed((8000, 6000), 4000)
 
 
+def test_many_photos_count_for_what_they_were_measured_to_take():
+    def mib(photos, long_side):
+        return Job([(1024, 654)] * photos, long_side, 1000).bytes_needed() >> 20
+
+    assert 1255 < mib(296, 32) < 2 * 1255  # the peak of harmonizing, whatever the resolution
+    assert 816 < mib(151, 512) - mib(1, 512) < 2 * 816  # what 150 more views add to a fit
+
+
 @pytest.mark.parametrize(
     ("photos", "long_side", "gaussians", "options"),
     [
