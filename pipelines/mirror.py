@@ -1,6 +1,6 @@
 """Writing a changed copy of a folder or workspace: what `harmonize`, `apply` and `simulate-isp` share."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -199,8 +199,7 @@ def _scaled_copies(collection: Collection) -> tuple[list[_Source], list[str]]:
     wanted, sources, notes = set(names), [], []
     for folder in collection.workspace.scaled if collection.workspace else ():
         copies = [name for name in list_files(collection.root / folder) if is_photo_name(name)]
-        pairs = pair_names(copies, [*names, *collection.excluded])
-        pairs = pairs or _pair_bare_names(copies, [*names, *collection.excluded])
+        pairs = _pair_copies(copies, [*names, *collection.excluded])
         paired = [name for name in copies if pairs.get(name) in wanted]
         sources += [_Source(pairs[n], folder, n, collection.root / folder / n, smaller=True) for n in paired]
         if strays := [name for name in copies if name not in pairs]:
@@ -210,9 +209,13 @@ def _scaled_copies(collection: Collection) -> tuple[list[_Source], list[str]]:
     return sources, notes
 
 
-def _pair_bare_names(copies: Sequence[str], originals: Sequence[str]) -> dict[str, str]:
-    """nerfstudio looks for the copy of `images/left/a.jpg` at `images_2/a.jpg`."""
-    by_bare_name = {PurePosixPath(name).name: name for name in originals}
-    uses = Counter(PurePosixPath(name).name for name in originals)
-    pairs = pair_names(copies, by_bare_name)
-    return {copy: by_bare_name[bare] for copy, bare in pairs.items() if uses[bare] == 1}
+def _pair_copies(copies: Sequence[str], originals: Sequence[str]) -> dict[str, str]:
+    """By path, or else by bare name: nerfstudio has the copy of `images/left/a.jpg` at `images_2/a.jpg`."""
+    pairs = pair_names(copies, originals)
+    by_bare_name = defaultdict(list)
+    for name in set(originals).difference(pairs.values()):
+        by_bare_name[PurePosixPath(name).name].append(name)
+    flat = pair_names([copy for copy in copies if copy not in pairs], by_bare_name)
+    return pairs | {
+        copy: by_bare_name[bare][0] for copy, bare in flat.items() if len(by_bare_name[bare]) == 1
+    }

@@ -22,7 +22,7 @@ from .pictures import Picture, allowances, embed, in_srgb, side_for
 from .reference import describe_reference
 from .tones import CHART_HEIGHT, CHART_WIDTH, Tone, measure_tone, tone_charts
 
-MUCH_CLIPPED = 0.1  # of a photo's pixels
+MUCH_CLIPPED = 0.1  # of a photo's pixels, beyond the reference's share: many sets have a white sky throughout
 _MEASURED_SIDE = 192
 
 
@@ -34,12 +34,9 @@ class _Card:
     guessed: bool
     is_reference: bool
     matches: int | None
+    clipped: bool = False
     tones: list[Tone] = field(default_factory=list)  # before and after, like the next
     pictures: list[Picture] = field(default_factory=list)
-
-    @property
-    def clipped(self) -> bool:
-        return any(tone.clipped >= MUCH_CLIPPED for tone in self.tones)
 
     @property
     def change(self) -> float:
@@ -83,18 +80,19 @@ def harmonized_page(
     # The order is known only once all are measured. Each photo first gets the share that most will keep.
     usual = shares[-1] if shares[-1] and all(shares) else 0
     list(workers.map(lambda card: look_at(card, usual), [c for c in cards if not c.failure], "Reporting"))
+    zero = next((card.tones[0] for card in cards if card.is_reference and card.tones), None)
+    if zero is None:
+        photo = read_thumbnail(reference.path, _MEASURED_SIDE, reference.mask, max_pixels)
+        zero = measure_tone(in_srgb(photo.rgb, photo.icc_profile), photo.valid)
+    for card in cards:
+        card.clipped = any(tone.clipped >= zero.clipped + MUCH_CLIPPED for tone in card.tones)
     ordered = sorted(cards, key=lambda card: (not card.failure, not card.guessed, not card.clipped))
     readable = [card for card in ordered if not card.failure]
     again = [(card, share) for card, share in zip(readable, shares, strict=False) if share != usual]
     list(workers.map(lambda item: look_at(*item), again))
 
-    zero = next((card.tones[0].stops for card in readable if card.is_reference), None)
-    if zero is None:
-        photo = read_thumbnail(reference.path, _MEASURED_SIDE, reference.mask, max_pixels)
-        zero = measure_tone(in_srgb(photo.rgb, photo.icc_profile), photo.valid).stops
-    stops = (
-        np.array([[tone.stops for tone in card.tones] or np.full((2, 3), np.nan) for card in cards]) - zero
-    )
+    stops = np.array([[tone.stops for tone in card.tones] or np.full((2, 3), np.nan) for card in cards])
+    stops -= zero.stops
     number_of = {card.name: card.number for card in cards} | {OUTSIDER: len(cards)}
     matches = [(number_of[a], number_of[b], extent) for a, b, extent in findings.matches or ()]
     return render_page(
@@ -113,7 +111,8 @@ def harmonized_page(
         graph=None if findings.matches is None else draw_graph(len(cards) + store.reference.outside, matches),
         graph_width=WIDTH,
         match_count=len(matches),
-        much_clipped=MUCH_CLIPPED,
+        much_clipped=zero.clipped + MUCH_CLIPPED,
+        reference_clipped=zero.clipped,
         number_of=number_of,
         notes=findings.notes,
     )

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import cv2
 import numpy as np
@@ -15,6 +16,7 @@ _LARGE = 24  # photos, the first on the page, that get a larger share
 _LONGEST_SIDE = 960
 _BYTES_PER_SQUARED_SIDE = 0.11  # of an ordinary photo at this quality
 _QUALITY = 72
+_conversion = lru_cache(maxsize=8)(profile_conversion)
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def in_srgb(rgb: np.ndarray, icc_profile: bytes | None) -> np.ndarray:
     rgb = cv2.convertScaleAbs(rgb, alpha=255 / np.iinfo(rgb.dtype).max)
     if icc_profile is None:
         return rgb
-    converted = profile_conversion(icc_profile, None)(rgb.reshape(-1, 3).T / np.float32(255))
+    converted = _conversion(icc_profile, None)(rgb.reshape(-1, 3).T / np.float32(255))
     return (converted.T * 255).round().clip(0, 255).astype(np.uint8).reshape(rgb.shape)
 
 

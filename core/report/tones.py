@@ -29,8 +29,8 @@ class Chart:
     before: str
     after: str
     changes: str
-    spread_before: float
-    spread_after: float
+    median_change: float
+    largest_change: float
 
 
 def measure_tone(rgb: np.ndarray, valid: np.ndarray | None) -> Tone:
@@ -53,7 +53,10 @@ def tone_charts(before: np.ndarray, after: np.ndarray) -> list[Chart]:
         limit = float(np.ceil(max(abs(values).max(), smallest) * 4) / 4)
         old, new = CHART_HEIGHT / 2 * (1 - values / limit)
         changes = "".join(f"M{at:.1f} {a:.1f}V{b:.1f}" for at, a, b in zip(x, old, new, strict=True))
-        charts.append(Chart(*words, limit, _dots(x, old), _dots(x, new), changes, *values.std(axis=1)))
+        sizes = abs(values[1] - values[0])
+        charts.append(
+            Chart(*words, limit, _dots(x, old), _dots(x, new), changes, np.median(sizes), sizes.max())
+        )
     return charts
 
 

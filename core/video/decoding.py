@@ -48,6 +48,8 @@ class Video:
         if previous is None:
             raise InputError(f"{self.path}: the video has no frame that can be decoded")
         promised = (self.container.duration or 0) / av.time_base
+        if self.container.format.name == "avi":  # FFmpeg scales its duration to what is left of the file
+            promised = float(self.stream.frames * (self.stream.time_base or 0))
         if 0 < reached - start < 0.9 * (promised - max(start, 0)) - 0.5:
             raise InputError(f"{self.path}: the video is cut short, at {seconds:.1f} s of {promised:.1f}")
 
