@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from ..core.training.recipes import FEATURES
 from ..core.wording import count
@@ -14,10 +14,31 @@ if TYPE_CHECKING:
     from ..pipelines import TrainResult
 
 
+def a_number(value: float | None) -> float | None:
+    """No range keeps out `nan`."""
+    if value != value:
+        raise BadParameter("is not a number")
+    return value
+
+
+# `wild3r train` has these too.
+Run = Annotated[
+    Path, Option("--out", "-o", metavar="RUN", help="The folder for weights, checkpoint and logs.")
+]
+Steps = Annotated[int | None, Option(metavar="N", min=1, help="The length of the schedule.")]
+Batch = Annotated[int | None, Option(metavar="N", min=1, help="Scenes in a step, over all processes.")]
+LearningRate = Annotated[
+    float | None,
+    Option(metavar="RATE", min=1e-12, max=1, callback=a_number, help="At its peak, after the warm-up."),
+]
+ReportEvery = Annotated[
+    int | None, Option(metavar="N", min=1, help="Steps between checkpoints, each with a validation.")
+]
+StopAt = Annotated[int | None, Option(metavar="N", min=1, help="Pause after this step.")]
+
+
 def train(
-    out: Annotated[
-        Path, Option("--out", "-o", metavar="RUN", help="The folder for weights, checkpoint and logs.")
-    ],
+    out: Run,
     scenes: Annotated[
         list[Path] | None,
         Argument(metavar="SCENES...", help="Folders of scenes whose photos agree.", show_default=False),
@@ -33,24 +54,25 @@ def train(
     features: Annotated[
         str, Option(metavar="FILE|HUB_ID", help="That loss's feature network: a VGG, or a ResNet-18 or 34.")
     ] = FEATURES,
+    geometry: Annotated[
+        str | None,
+        Option(
+            metavar="FILE|HUB_ID",
+            help="Feed-forward weights that find that loss's geometry, as in the paper.",
+        ),
+    ] = None,
     preset: Annotated[
         Literal["small", "paper"],
         Option("--preset", metavar="PRESET", help="small or paper. Sets the network, and the next five."),
     ] = "small",
-    steps: Annotated[int | None, Option(metavar="N", min=1, help="The length of the schedule.")] = None,
-    batch: Annotated[
-        int | None, Option(metavar="N", min=1, help="Scenes in a step, over all processes.")
-    ] = None,
+    steps: Steps = None,
+    batch: Batch = None,
     frames: Annotated[
         tuple[int, int] | None, Option(metavar="MIN MAX", help="Frames of each scene, with its reference.")
     ] = None,
-    learning_rate: Annotated[
-        float | None, Option(metavar="RATE", min=1e-12, max=1, help="At its peak, after the warm-up.")
-    ] = None,
-    report_every: Annotated[
-        int | None, Option(metavar="N", min=1, help="Steps between checkpoints, each with a validation.")
-    ] = None,
-    stop_at: Annotated[int | None, Option(metavar="N", min=1, help="Pause after this step.")] = None,
+    learning_rate: LearningRate = None,
+    report_every: ReportEvery = None,
+    stop_at: StopAt = None,
     weights: Annotated[
         str | None, Option(metavar="FILE|HUB_ID", help="Start from this network, not an untrained one.")
     ] = None,
@@ -73,6 +95,7 @@ def train(
         singles=tuple(singles or ()),
         unpaired=tuple(unpaired or ()),
         features=features,
+        geometry=geometry,
         weights=weights,
         steps=steps,
         batch=batch,

@@ -10,35 +10,31 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-import cv2
-import safetensors.torch
 import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from ..core.collection.finding import Failure
-from ..core.devices import choose_device
 from ..core.errors import InputError
+from ..core.feedforward.weights import open_checkpoint
 from ..core.network.architecture import PRESETS
 from ..core.network.model import Harmonizer
-from ..core.network.weights import load_network
+from ..core.network.weights import load_network, save_network
 from ..core.output.guard import check_apart
-from ..core.resources import available_cores
-from ..core.running.threads import thread_limit
 from ..core.training.features import Features
 from ..core.training.gathering import Gathered, gather, pose_captures
-from ..core.training.loop import train
+from ..core.training.loop import Task, train
 from ..core.training.recipes import FEATURES, RECIPES, Recipe
 from ..core.training.rendering import RenderingLoss
-from ..core.training.run import LOGS, WEIGHTS, check_run, claim_run, load_checkpoint
-from ..core.training.sampling import Corpus, Sampler
+from ..core.training.run import LOGS, WEIGHTS, check_run, check_start, claim_run, fingerprint
+from ..core.training.sampling import Corpus, Posed, Sampler
 from ..core.training.scenes import Scene
 from ..core.training.team import Team, join_team
 from ..core.training.trainer import Trainer, precision_for
+from ..core.training.unposed import UnposedGeometry
+from ..core.training.validation import Validation, validate
 from ..core.wording import count
 from ..core.workers import Workers
 from ..kernels.rasterize.render import choose_backend
-
-MAX_LOADERS = 8  # processes that decode photos for one GPU
 
 
 class TrainSettings(BaseModel):
@@ -48,6 +44,7 @@ class TrainSettings(BaseModel):
     singles: tuple[Path, ...] = ()  # folders of unrelated photos
     unpaired: tuple[Path, ...] = ()  # folders of real captures, for the rendering loss
     features: str = FEATURES  # that loss's network: a file or hub id
+    geometry: str | Path | None = None  # its feed-forward network. None: recorded or fitted geometry
     weights: str | Path | None = None  # a file or hub id to start from. None: an untrained network
     steps: PositiveInt | None = None  # None: as `preset` says, like the next four
     batch: PositiveInt | None = None
@@ -88,45 +85,35 @@ def train_network(
     settings, out, roots = settings or TrainSettings(), Path(out), [Path(root) for root in scenes]
     if not (roots or settings.singles or settings.unpaired):
         raise InputError("nothing to train on: name a folder of scenes, --singles or --unpaired")
+    if settings.geometry is not None and not settings.unpaired:
+        raise InputError("--geometry: serves the rendering loss, which needs --unpaired")
     check_apart(out, [*roots, *settings.singles, *settings.unpaired])
-    with join_team(choose_device(settings.device)) as team:
-        threads = settings.threads or max(1, available_cores() // team.neighbours)
-        cv2.setNumThreads(1)  # its frames are too small to share out
-        with thread_limit(threads):
-            return _train(roots, out, settings, team, threads)
+    check_start(out, settings.weights)
+    with join_team(settings.device, settings.threads) as team:
+        return _train(roots, out, settings, team)
 
 
-def _train(roots: list[Path], out: Path, settings: TrainSettings, team: Team, threads: int) -> TrainResult:
+def _train(roots: list[Path], out: Path, settings: TrainSettings, team: Team) -> TrainResult:
     recipe, model = _recipe(settings, team), _model(settings)
     side, speaks = model.architecture.side, settings.progress and team.leads
     gathered = gather(roots, settings.singles, settings.unpaired, side)
-    job = _job(recipe, model, gathered, settings)
+    held_out, rendering = gathered.held_out, _rendering_loss(settings, team) if gathered.captures else None
+    job = _job(recipe, model, gathered, rendering, settings)
     check_run(out, job, overwrite=settings.overwrite)  # before the long wait for geometry
-    held_out, rendering = gathered.held_out, None
-    if gathered.captures:
-        rendering = RenderingLoss(
-            Features.load(settings.features, team.device), choose_backend(team.device.type)[0]
-        )
-    fitting = rendering.device if rendering else team.device
-    posed, skipped = pose_captures(gathered, side, team, fitting, Workers(threads, speaks))
-    corpus, notes = replace(gathered.paired, posed=posed), [*gathered.notes, *skipped]
+    posed, skipped = _pose(gathered, rendering, side, team, Workers(team.threads, speaks))
+    corpus = replace(gathered.paired, posed=posed)
+
+    def score() -> Validation | None:
+        wanted = team.leads and (held_out.scenes or held_out.singles)
+        return validate(model, held_out, recipe, team.device) if wanted else None
 
     with claim_run(out, job, overwrite=settings.overwrite) if team.leads else nullcontext():
-        trainer = Trainer(model, recipe, team, rendering)  # the others wait here until the folder is ready
-        load_checkpoint(out, trainer)
-        if trainer.steps_done:
-            notes.append(f"{out}: already had {trainer.steps_done:,} of {count(recipe.steps, 'step')}")
+        trainer = Trainer(model, recipe, team, rendering)
         if speaks:
             print(_describe(trainer, corpus), file=sys.stderr)
-        outcome = train(
-            trainer,
-            Sampler(corpus, recipe, side, settings.seed, team.rank, team.size),
-            held_out,
-            out,
-            until=min(recipe.steps, settings.stop_at or recipe.steps),
-            loaders=min(threads, MAX_LOADERS) if team.device.type == "cuda" else 0,
-            progress=speaks,
-        )
+        sampler = Sampler(corpus, recipe, side, settings.seed, team.rank, team.size)
+        task = Task(trainer, sampler, score, lambda path, _: save_network(path, model))
+        outcome = train(task, out, stop_at=settings.stop_at, progress=speaks)
     return TrainResult(
         out=out,
         weights=out / WEIGHTS,
@@ -134,21 +121,19 @@ def _train(roots: list[Path], out: Path, settings: TrainSettings, team: Team, th
         steps_done=trainer.steps_done,
         steps=recipe.steps,
         loss=outcome.loss,
-        psnr=outcome.validation.psnr if outcome.validation else None,
-        input_psnr=outcome.validation.input_psnr if outcome.validation else None,
+        psnr=outcome.psnr,
+        input_psnr=outcome.input_psnr,
         held_out=tuple(scene.name for scene in (*held_out.scenes, *held_out.singles)),
         rank=team.rank,
-        notes=(*notes, *(f"{line}; passed over" for line in outcome.unreadable)),
+        notes=(*gathered.notes, *skipped, *outcome.notes),
     )
 
 
 def _recipe(settings: TrainSettings, team: Team) -> Recipe:
     preset = RECIPES[settings.preset]
-    chosen = {"steps", "batch", "frames", "learning_rate", "report_every"}
-    recipe = replace(preset, batch=preset.batch + -preset.batch % team.size)
+    chosen = {"steps", "frames", "learning_rate", "report_every"}
+    recipe = replace(preset, batch=team.batch(settings.batch, preset.batch))
     recipe = replace(recipe, **settings.model_dump(include=chosen, exclude_none=True))
-    if recipe.batch % team.size:
-        raise InputError(f"--batch {recipe.batch}: cannot be shared equally by {team.size} processes")
     fewest, most = recipe.frames
     if not 2 <= fewest <= most:
         raise InputError(f"--frames {fewest} {most}: expected the fewest, at least 2, and then the most")
@@ -163,21 +148,46 @@ def _model(settings: TrainSettings) -> Harmonizer:
         return Harmonizer(PRESETS[settings.preset])
 
 
-def _job(recipe: Recipe, model: Harmonizer, gathered: Gathered, settings: TrainSettings) -> dict[str, Any]:
+def _rendering_loss(settings: TrainSettings, team: Team) -> RenderingLoss:
+    features, network = Features.load(settings.features, team.device), None
+    if settings.geometry is not None:
+        network = open_checkpoint(settings.geometry).load(team.device)
+        network.recompute_activations()  # those of 24 views at full size would not fit a GPU
+    return RenderingLoss(features, choose_backend(team.device.type)[0], network)
+
+
+def _pose(
+    gathered: Gathered, rendering: RenderingLoss | None, side: int, team: Team, workers: Workers
+) -> tuple[list[Posed], list[str]]:
+    if not (rendering and rendering.network):
+        return pose_captures(gathered, side, team, rendering.device if rendering else team.device, workers)
+    steady = {scene.root.resolve() for scene in gathered.paired.scenes}
+    return [
+        Posed(s.name, UnposedGeometry(s, side), s.root.resolve() in steady) for s in gathered.captures
+    ], []
+
+
+def _job(
+    recipe: Recipe,
+    model: Harmonizer,
+    gathered: Gathered,
+    rendering: RenderingLoss | None,
+    settings: TrainSettings,
+) -> dict[str, Any]:
     """All that decides the result. Photos count by name, so the data may move between machines."""
 
     def names(scenes: Sequence[Scene]) -> str:
         return hashlib.sha256(json.dumps([(s.name, s.photos) for s in scenes]).encode()).hexdigest()
 
-    start = settings.weights and hashlib.sha256(safetensors.torch.save(model.state_dict())).hexdigest()
     return {name: value for name, value in asdict(recipe).items() if name != "report_every"} | {
         "architecture": asdict(model.architecture),
-        "weights": start,
+        "weights": settings.weights and fingerprint(model),
         "seed": settings.seed,
         "scenes": names(gathered.paired.scenes),
         "singles": names(gathered.paired.singles),
         "unpaired": names(gathered.captures) if gathered.captures else None,
         "features": Path(settings.features).name if gathered.captures else None,
+        "geometry": fingerprint(rendering.network) if rendering and rendering.network else None,
     }
 
 

@@ -1,4 +1,4 @@
-"""The memory of one pass, estimated before any weight or photo is read."""
+"""The memory of a pass or of training, estimated before any weight or photo is read."""
 
 import torch
 
@@ -7,9 +7,11 @@ from ..resources import available_memory
 from ..wording import count
 from .architecture import SPECIAL_TOKENS
 from .heads import PIXELS_AT_ONCE
+from .model import Network
 from .weights import Checkpoint
 
 _GIB = 1 << 30
+_PLACES = {"cpu": "this machine", "cuda": "the GPU"}
 _LIBRARIES = 700 << 20
 # In float32 values. The allocator does not always hand one stage's memory to the next, so they are added.
 _PER_TOKEN_CHANNEL = 20  # four taps of twice the width, and what a block works on
@@ -31,8 +33,7 @@ def bytes_needed(checkpoint: Checkpoint, views: int, device_type: str = "cpu") -
 
 def check_memory(checkpoint: Checkpoint, views: int, device_type: str, available: int | None = None) -> None:
     """Refuse a pass that needs more than `available`, by default the device's, and say what would fit."""
-    if available is None:
-        available = torch.cuda.mem_get_info()[0] if device_type == "cuda" else available_memory()
+    available = _available(device_type) if available is None else available
     needed = bytes_needed(checkpoint, views, device_type)
     if needed <= available:
         return
@@ -41,6 +42,24 @@ def check_memory(checkpoint: Checkpoint, views: int, device_type: str, available
     advice = f"keep {fitting:,} of them (--exclude), or use" if fitting >= 2 else "use"
     raise InputError(
         f"{count(views, 'photo')} in one pass of the network need about {needed / _GIB:,.1f} GiB of memory, "
-        f"but {'the GPU' if device_type == 'cuda' else 'this machine'} has {available / _GIB:,.1f} GiB; "
+        f"but {_PLACES[device_type]} has {available / _GIB:,.1f} GiB; "
         f"{advice} --method optimize"
     )
+
+
+def check_training_memory(network: Network, device_type: str, shards: int = 1) -> None:
+    """Refuse a run that cannot even hold what learns four times: weights, gradients and two moments."""
+    values = sum(
+        parameter.numel() * (4 if parameter.requires_grad else 1) for parameter in network.parameters()
+    )
+    needed, available = _LIBRARIES + 4 * values / shards, _available(device_type)
+    if needed > available:
+        raise InputError(
+            f"training this network needs {needed / _GIB:,.1f} GiB of memory before its first picture, "
+            f"but {_PLACES[device_type]} has {available / _GIB:,.1f} GiB; "
+            "share it over more GPUs with torchrun and --fsdp, or try --preset tiny without --weights"
+        )
+
+
+def _available(device_type: str) -> int:
+    return torch.cuda.mem_get_info()[0] if device_type == "cuda" else available_memory()

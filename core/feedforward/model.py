@@ -1,6 +1,6 @@
 """The whole network. B is a number of scenes, and V of views, the reference first."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,7 @@ from .poses import Rig
 MAX_LOG = 20.0  # keeps depths and confidences finite
 
 
-@dataclass(frozen=True)
-class Prediction:
+class Prediction(NamedTuple):
     poses: Tensor  # [rounds, B, V, 9]; the last round is the answer
     depth: Tensor  # [B, V, h, w]: z, in units of the scene's mean distance from the reference's camera
     confidence: Tensor  # [B, V, h, w]: in the depth, from 1 up

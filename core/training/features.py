@@ -1,8 +1,9 @@
-"""The perceptual distance of eq. 6: early features of a network that was trained on ImageNet."""
+"""Perceptual distances, in the features of an ImageNet network: CHROMA's eq. 6, and LPIPS for Wild3R."""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,7 +16,8 @@ from .recipes import SMALLER_FEATURES
 
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 STAGES = 3  # deeper features hardly depend on colour
-_TRUNK = re.compile(r"(features|conv1|bn1|layer\d)\.")
+LPIPS_STAGES = 5
+_TRUNK = re.compile(r"(features|conv1|bn1|layer\d|lin\d)\.")
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,8 @@ class Features:
         return features
 
     def of(self, images: Tensor) -> list[Tensor]:
-        """Each stage's activations for [N, h, w, 3] in 0..1."""
-        planes = ((images - images.new_tensor(MEAN)) / images.new_tensor(DEVIATION)).permute(0, 3, 1, 2)
-        stages = self._vgg(planes) if "features.0.weight" in self.weights else self._resnet(planes)
-        return [stage for _, stage in zip(range(STAGES), stages, strict=False)]
+        """The first stages' activations for [N, h, w, 3] in 0..1."""
+        return list(islice(self._stages(images), STAGES))
 
     def distance(self, images: Tensor, targets: Tensor) -> Tensor:
         """[N]: L1 at each stage, as a share of the target's activations, so any network gives a like size."""
@@ -60,6 +60,22 @@ class Features:
             for ours, theirs in zip(self.of(images), self.of(targets), strict=True)
         ]
         return torch.stack(shares).mean(0)
+
+    def lpips(self, images: Tensor, targets: Tensor) -> Tensor:
+        """[N]: the squared distance between unit features, over all stages.
+
+        If the file also holds LPIPS's own weights for each channel, they are used. If not, all count alike.
+        """
+        distances = []
+        for stage, pair in enumerate(zip(self._stages(images), self._stages(targets), strict=True)):
+            ours, theirs = (functional.normalize(activations, dim=1, eps=1e-10) for activations in pair)
+            weights = self.weights.get(f"lin{stage}.model.1.weight", 1 / LPIPS_STAGES)
+            distances.append(((ours - theirs).square() * weights).sum(1).mean((1, 2)))
+        return torch.stack(distances).sum(0)
+
+    def _stages(self, images: Tensor) -> Iterator[Tensor]:
+        planes = ((images - images.new_tensor(MEAN)) / images.new_tensor(DEVIATION)).permute(0, 3, 1, 2)
+        return self._vgg(planes) if "features.0.weight" in self.weights else self._resnet(planes)
 
     def _vgg(self, x: Tensor) -> Iterator[Tensor]:
         """Layers are numbered in a row: a ReLU follows each convolution, and a pooling each stage."""
@@ -70,7 +86,9 @@ class Features:
             index += 2
             if f"features.{index}.weight" not in self.weights:
                 yield x
-                x, index = functional.max_pool2d(x, 2), index + 1
+                index += 1
+                if f"features.{index}.weight" in self.weights:
+                    x = functional.max_pool2d(x, 2)
 
     def _resnet(self, x: Tensor) -> Iterator[Tensor]:
         x = self._normalized(x, "conv1", "bn1", stride=2).relu()

@@ -1,4 +1,7 @@
-"""What the rendering loss must know of a real capture, whoever works it out."""
+"""What the rendering loss must know of a real capture, whoever works it out.
+
+It is recorded (recorded.py), fitted once (fitted.py), or found by a network in each step (unposed.py).
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

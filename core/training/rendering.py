@@ -9,8 +9,10 @@ from torch.nn import functional
 from ...kernels.rasterize.inputs import SH_DC, Splats
 from ...kernels.rasterize.outputs import Rendering
 from ...kernels.rasterize.render import rasterize
+from ..feedforward.model import Network
 from .features import Features
 from .geometry import Views
+from .unposed import render_with_network
 
 SPREAD = 0.5  # a Gaussian's deviation, in pixels of its own view: the least that leaves no holes
 OPACITY = 0.3  # one view then covers two thirds of a pixel, so those behind it get gradients too
@@ -20,10 +22,16 @@ OPACITY = 0.3  # one view then covers two thirds of a pixel, so those behind it 
 class RenderingLoss:
     features: Features
     device: torch.device  # the rasterizer's, which is the CPU where gsplat cannot run
+    network: Network | None = None  # frozen. It finds the geometry, in place of the views' own
 
     def __call__(self, views: Views, reference: Tensor, corrected: Tensor) -> Tensor:
         """A scalar, from the first view's colours [S, S, 3] and the corrected others [N, S, S, 3]."""
-        rendering = render_others(views, corrected.to(self.device))
+        if self.network:
+            rendering = render_with_network(
+                self.network, torch.cat([reference[None], corrected]), self.device
+            )
+        else:
+            rendering = render_others(views, corrected.to(self.device))
         target = _softened(reference)
         rgb, alpha = rendering.rgb.to(target), rendering.alpha.to(target)
         # What no other view sees is filled from the reference, and so costs nothing.

@@ -1,8 +1,9 @@
 """A run's folder: what is being trained, the latest checkpoint, the weights so far, and the logs."""
 
+import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,14 @@ import safetensors.torch
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
 
 from ..collection.walking import is_junk
 from ..errors import Chroma3dError, InputError
 from ..manifests import read_versioned
-from ..network.weights import save_network
 from ..output.atomic import STAGING_PREFIX, atomic_file, write_atomically
+from ..output.guard import lies_within
 from ..wording import first_few
-from .trainer import Trainer
 
 MANIFEST, CHECKPOINT, WEIGHTS, LOGS = "run.json", "checkpoint.safetensors", "network.safetensors", "logs"
 _CHECKPOINT_LABEL = {"format": "chroma3d-training-checkpoint", "version": "1"}
@@ -29,6 +30,19 @@ class Manifest(BaseModel):
     format: str = "chroma3d-training"
     version: int = 1
     job: dict[str, Any]  # all that decides the result
+
+
+def fingerprint(model: nn.Module) -> str:
+    """Stands for the starting weights in a job."""
+    digest = hashlib.sha256()
+    for name, tensor in model.state_dict().items():
+        digest.update(name.encode() + tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def check_start(folder: Path, weights: str | Path | None) -> None:
+    if weights is not None and Path(weights).is_file() and lies_within(Path(weights), folder):
+        raise InputError(f"{folder}: contains the input {weights}; choose another --out")
 
 
 def check_run(folder: Path, job: dict[str, Any], *, overwrite: bool) -> None:
@@ -63,10 +77,8 @@ def claim_run(folder: Path, job: dict[str, Any], *, overwrite: bool) -> Iterator
         yield
 
 
-def save_checkpoint(folder: Path, trainer: Trainer) -> None:
-    """The weights go first, so they are never older than the checkpoint."""
-    save_network(folder / WEIGHTS, trainer.model)
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in trainer.state().items()}
+def save_checkpoint(folder: Path, state: Mapping[str, Tensor]) -> None:
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
     with atomic_file(folder / CHECKPOINT) as staged:
         try:
             safetensors.torch.save_file(tensors, staged, _CHECKPOINT_LABEL)
@@ -74,7 +86,7 @@ def save_checkpoint(folder: Path, trainer: Trainer) -> None:
             raise Chroma3dError(f"{folder / CHECKPOINT}: {error}") from error
 
 
-def load_checkpoint(folder: Path, trainer: Trainer) -> None:
+def load_checkpoint(folder: Path, restore: Callable[[Mapping[str, Tensor]], None]) -> None:
     """Go on from the folder's checkpoint, if it has one."""
     path = folder / CHECKPOINT
     if not path.exists():
@@ -83,6 +95,6 @@ def load_checkpoint(folder: Path, trainer: Trainer) -> None:
         with safe_open(path, "pt") as file:
             if file.metadata() != _CHECKPOINT_LABEL:
                 raise InputError(f"{path}: not a checkpoint that this chroma3d reads; {_AFRESH}")
-            trainer.restore({name: file.get_tensor(name).clone() for name in file.keys()})  # noqa: SIM118
-    except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
+            restore({name: file.get_tensor(name).clone() for name in file.keys()})  # noqa: SIM118
+    except (SafetensorError, LookupError, ValueError, RuntimeError) as error:
         raise InputError(f"{path}: damaged, or of another network; {_AFRESH}") from error

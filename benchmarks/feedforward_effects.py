@@ -1,0 +1,135 @@
+"""Whether a trained feed-forward network follows the reference's light and leaves transients out.
+
+    python benchmarks/feedforward_effects.py CITY WEIGHTS CONTROL --hold-out N [--picture FILE.png]
+
+Scores WEIGHTS and CONTROL, which was trained with `--targets inputs`, on the city's last N scenes. Each
+effect is measured without the other: docs/feedforward.md has the protocol.
+"""
+
+import argparse
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from chroma3d.core.city.dataset import read_city
+from chroma3d.core.feedforward.gaussians import draw
+from chroma3d.core.feedforward.poses import Rig
+from chroma3d.core.feedforward.training.framing import Framing
+from chroma3d.core.feedforward.training.sampling import Shot, make_example
+from chroma3d.core.feedforward.weights import open_checkpoint
+from PIL import Image
+
+DRAWS = 8  # of each scene
+LEAST_MASK = 0.01  # of a picture
+PICTURED_SCENES = 8
+ROWS = {
+    "light": "Under the reference's light",
+    "wrong light": "The same, given a reference in another light",
+    "inside": "Inside transient masks",
+    "outside": "Outside them",
+    "withheld": "Under the reference's light, at a view that was not shown",
+}
+
+
+def psnr(picture, target, mask=...):
+    return float(-10 * (picture - target)[mask].square().mean().clamp(min=1e-5).log10())
+
+
+def render(network, example, cameras, shown=None):
+    """[V, h, w, 3], from the first `shown` pictures. With its `own` cameras, it is told nothing else."""
+    prediction, truth = network(example.pictures[None, :shown]), example.rig()
+    given = Rig(truth.world_to_camera[:shown], truth.intrinsics[:shown], truth.width, truth.height)
+    placing, seeing = (prediction.rig(),) * 2 if cameras == "own" else (given, truth)
+    splats = network.splats(prediction, placing)
+    return torch.stack([draw(splats, view, network.splatting.background).rgb for view in seeing.cameras()])
+
+
+def trials(scene, count, side, random):
+    """Clean views in mixed lights, one to spare; the same with a relit reference; one light, crowded."""
+    whole = Framing.whole(side)
+    light, other_light = random.permutation(scene.lights)[:2].tolist()
+    views = random.permutation(scene.views).tolist()
+    unlike = [index for index in range(scene.lights) if index != light]
+    others = [Shot(view, int(random.choice(unlike)), False, whole) for view in views[1 : count + 1]]
+    reference = Shot(views[0], light, False, whole)
+    crowded = [Shot(view, light, True, whole) for view in views[1:] if scene.has_transients(view)]
+    empty = [Shot(view, light, False, whole) for view in views[1:] if not scene.has_transients(view)]
+    return [
+        make_example(scene, shots)
+        for shots in (
+            [reference, *others],
+            [replace(reference, light=other_light), *others],
+            [reference, *crowded, *empty][:count],
+        )
+    ]
+
+
+def scores(network, cameras, mixed, misled, crowded):
+    """Pairs of a row and a PSNR. The reference's own view is never scored."""
+    count = len(crowded.pictures)
+    relit, wrongly = (render(network, example, cameras, count) for example in (mixed, misled))
+    cleared = render(network, crowded, cameras)
+    for view in range(1, count):
+        yield "light", psnr(relit[view], mixed.targets[view])
+        yield "wrong light", psnr(wrongly[view], mixed.targets[view])
+        if (mask := crowded.covered[view]).float().mean() >= LEAST_MASK and not mask.all():
+            yield "inside", psnr(cleared[view], crowded.targets[view], mask)
+            yield "outside", psnr(cleared[view], crowded.targets[view], ~mask)
+    if len(relit) > count:
+        yield "withheld", psnr(relit[count], mixed.targets[count])
+
+
+def strip(networks, mixed, _, crowded):
+    """For each effect: the reference, an input, the control's render, the network's, and the truth."""
+    tiles = []
+    for example in (mixed, crowded):
+        view = 1 + int(example.covered[1:].sum((1, 2)).argmax())
+        renders = [render(network, example, "own", len(crowded.pictures))[view] for network in networks[::-1]]
+        tiles += [*example.pictures[[0, view]], *renders, example.targets[view]]
+    return torch.cat(tiles, 1)
+
+
+def report(networks, cameras, by_scene):
+    found = defaultdict(lambda: [[] for _ in by_scene])  # by row, then scene: pairs of scores
+    for index, drawn in enumerate(by_scene):
+        for trial in drawn:
+            for (row, ours), (_, control) in zip(
+                *(scores(n, cameras, *trial) for n in networks), strict=True
+            ):
+                found[row][index].append((ours, control))
+    for row, title in ROWS.items():
+        if means := [np.mean(pairs, 0) for pairs in found[row] if pairs]:
+            (ours, control), gains = np.mean(means, 0), np.subtract(*np.transpose(means))
+            gain = f"{gains.mean():+.2f} ± {gains.std() / max(1, len(gains) - 1) ** 0.5:.2f}"
+            print(
+                f"| {cameras} | {title} | {ours:.2f} | {control:.2f} | {gain} | {sum(map(len, found[row]))} |"
+            )
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("city", type=Path)
+    parser.add_argument("weights")
+    parser.add_argument("control")
+    parser.add_argument("--hold-out", type=int, required=True, help="as in training")
+    parser.add_argument("--views", type=int, default=3, help="shown at once, with the reference")
+    parser.add_argument("--picture", type=Path)
+    arguments = parser.parse_args()
+    networks = [open_checkpoint(source).load() for source in (arguments.weights, arguments.control)]
+    random, side = np.random.default_rng(0), networks[0].sizes.side
+    scenes = read_city(arguments.city)[-arguments.hold_out :]
+    by_scene = [[trials(scene, arguments.views, side, random) for _ in range(DRAWS)] for scene in scenes]
+    print("| Cameras | PSNR in dB | Trained | Control | Gain, with its standard error | Pictures |")
+    print("|---" * 6 + "|")
+    for cameras in ("own", "true"):
+        report(networks, cameras, by_scene)
+    if arguments.picture:
+        sheet = torch.cat([strip(networks, *drawn[0]) for drawn in by_scene[:PICTURED_SCENES]])
+        Image.fromarray((255 * sheet).round().byte().numpy()).save(arguments.picture)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from chroma3d.cli.wild3r import app
+from chroma3d.core.feedforward import memory
+from chroma3d.core.feedforward.training import trainer
+from chroma3d.core.feedforward.weights import open_checkpoint
+from cities import write_city
+from commandline import chroma, refusal
+from feedforward import write_small_network
+from safetensors.torch import load_file
+from shoots import snapshot
+from training import write_features, write_scene, write_tiny_network
+from typer.testing import CliRunner
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    write_city(root / "city", scenes=4)
+    write_small_network(root / "start.safetensors")
+    write_features(root / "vgg.safetensors")
+    return root
+
+
+@pytest.fixture(autouse=True)
+def short_validation(monkeypatch):
+    monkeypatch.setattr(trainer, "VALIDATION_DRAWS", 2)
+
+
+def paper(data, out):
+    """Later options win, so a test may change these."""
+    files = ["--weights", data / "start.safetensors", "--features", data / "vgg.safetensors"]
+    return ["train", data / "city", "--out", out, *files, "--steps", 3, "--threads", 1, "--device", "cpu"]
+
+
+def wild3r(*arguments, expect=0):
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json", "--quiet"], catch_exceptions=False)
+    assert result.exit_code == expect, result.output
+    return result.stderr if expect else json.loads(result.stdout)
+
+
+def checkpoint(run):
+    return load_file(run / "checkpoint.safetensors")
+
+
+def changed_parts(data, run):
+    before, after = load_file(data / "start.safetensors"), load_file(run / "network.safetensors")
+    return {name.split(".")[1] for name in before if not torch.equal(before[name], after[name])}
+
+
+def test_the_papers_recipe_leaves_the_depth_and_camera_heads_alone(data, tmp_path):
+    before = snapshot(data)
+    result = wild3r(*paper(data, tmp_path / "frozen"))
+    assert result["held_out"] == ["scene-0003"] and result["psnr"] > 0
+    assert result["notes"] == ["a step shows at most 4 views, as some scene has no more"]
+    assert changed_parts(data, tmp_path / "frozen") == {"aggregator", "gaussian_param_head"}
+    wild3r(*paper(data, tmp_path / "all"), "--train-heads", "--steps", 1, "--hold-out", 0)
+    assert len(changed_parts(data, tmp_path / "all")) == 4
+    assert snapshot(data) == before
+
+
+def test_tiny_learns_from_nothing_and_its_weights_load(data, tmp_path):
+    tiny = ["train", data / "city", "--out", tmp_path, "--preset", "tiny", "--steps", 30, "--views", 2, 2]
+    first, last = (wild3r(*tiny, "--batch", 1, "--threads", 1, "--stop-at", stop) for stop in (3, 30))
+    assert last["psnr"] > first["psnr"] + 0.5
+    assert open_checkpoint(last["weights"]).load().sizes.side == 56
+
+
+def test_pausing_and_recomputing_change_nothing(data, tmp_path):
+    wild3r(*paper(data, tmp_path / "whole"))
+    wild3r(*paper(data, tmp_path / "broken"), "--stop-at", 1)
+    assert "already had 1 of 3" in wild3r(*paper(data, tmp_path / "broken"), "--recompute")["notes"][-1]
+    torch.testing.assert_close(
+        checkpoint(tmp_path / "broken"), checkpoint(tmp_path / "whole"), atol=0, rtol=0
+    )
+    for ablation in (["--targets", "inputs"], ["--transients", 0], ["--features", "none"]):
+        assert f"differs in {ablation[0][2:]}" in wild3r(
+            *paper(data, tmp_path / "whole"), *ablation, expect=2
+        )
+
+
+def test_two_sharded_processes_continue_what_one_began_as_it_would(data, tmp_path):
+    options = ["--batch", 2, "--views", 2, 2, "--hold-out", 1, "--report-every", 2]
+    alone = wild3r(*paper(data, tmp_path / "one"), *options)
+    wild3r(*paper(data, tmp_path / "two"), *options, "--stop-at", 1)
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        2,
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    torchrun += [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--no-python",
+        sys.executable,
+        "-c",
+    ]
+    program = "import chroma3d.core.feedforward.training.trainer as t, chroma3d.cli.wild3r as w"
+    torchrun.append(f"{program}; t.VALIDATION_DRAWS = {trainer.VALIDATION_DRAWS}; w.main()")
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    process = subprocess.run(
+        [*map(str, [*torchrun, *paper(data, tmp_path / "two"), *options, "--fsdp", "--recompute", "--json"])],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr
+    assert json.loads(process.stdout)["psnr"] == pytest.approx(alone["psnr"], abs=0.01)
+    torch.testing.assert_close(
+        checkpoint(tmp_path / "two"), checkpoint(tmp_path / "one"), atol=2e-5, rtol=1e-3
+    )
+
+
+def test_unusable_input_is_refused_before_anything_is_written(data, tmp_path, monkeypatch):
+    out = tmp_path / "run"
+    assert "non-commercial" in wild3r("train", data / "city", "--out", out, expect=2)
+    assert "generate-city" in wild3r("train", tmp_path / "absent", "--out", out, "--preset", "tiny", expect=2)
+    for options, cause in [
+        (["--views", 1, 3], "--views 1 3"),
+        (["--hold-out", 4], "only 4 finished scenes"),
+        (["--weights", data / "vgg.safetensors"], "holds another model"),
+        (["--features", data / "start.safetensors"], "neither a plain VGG"),
+        (["--out", data / "city/run"], "lies inside the input"),
+        (["--learning-rate", "nan"], "--learning-rate"),
+        (["--transients", "nan"], "--transients"),
+    ]:
+        assert cause in wild3r(*paper(data, out), *options, expect=2)
+    monkeypatch.setattr(memory, "available_memory", lambda: 1 << 20)
+    assert "--fsdp" in wild3r(*paper(data, out), expect=2)
+    assert not out.exists()
+
+
+def test_a_run_never_replaces_the_weights_that_it_starts_from(data, tmp_path):
+    weights = wild3r(*paper(data, tmp_path), "--steps", 1, "--hold-out", 0)["weights"]
+    assert "contains the input" in wild3r(
+        *paper(data, tmp_path), "--weights", weights, "--overwrite", expect=2
+    )
+
+
+def test_the_frozen_network_alone_can_teach_the_harmonizer(data, tmp_path):
+    run, captures = tmp_path / "run", write_scene(tmp_path / "capture")
+    start = ["train", "--out", run, "--weights", write_tiny_network(tmp_path / "harmonizer.safetensors")]
+    start += ["--geometry", data / "start.safetensors", "--features", data / "vgg.safetensors"]
+    assert "needs --unpaired" in refusal(*start, captures)
+    chroma(*start, "--unpaired", captures, "--steps", 1, "--batch", 1, "--frames", 3, 3, "--threads", 1)
+    assert any(value.any() for name, value in checkpoint(run).items() if name.endswith("exp_avg"))
