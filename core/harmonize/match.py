@@ -1,7 +1,7 @@
 """The `match` method: grids solved jointly from what the photos share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,8 +29,7 @@ class Solution:
     grids: np.ndarray  # [N, 12, D, H, W] float32, photo to reference
     guessed: np.ndarray  # [N] bool: no chain of overlaps joins the photo to the reference
     groups: np.ndarray  # [N] a number that photos share if such a chain joins them
-    cover: np.ndarray  # [N] the sum of the extents of each photo's overlaps
-    pairs: dict[Pair, float] = field(default_factory=dict)  # the photos that match, to the overlap's extent
+    pairs: dict[Pair, float]  # the photos that match, to the overlap's extent
 
 
 def thumbnail_side(photo_count: int) -> int:
@@ -102,11 +101,8 @@ def grids_from_overlaps(
     target = pooled_colours(groups[reference])
     onward = [anchor_to_reference(group) for group in range(len(members))]
     grids = np.stack(list(workers.map(bake, range(len(thumbnails)))))
-    cover = np.zeros(len(thumbnails))
-    for overlap in overlaps:
-        cover[list(overlap.pair)] += overlap.extent
     pairs = {overlap.pair: overlap.extent for overlap in overlaps}
-    return Solution(grids, groups != groups[reference], groups, cover, pairs)
+    return Solution(grids, groups != groups[reference], groups, pairs)
 
 
 def _flipped(thumbnail: Thumbnail) -> Thumbnail:

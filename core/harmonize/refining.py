@@ -3,10 +3,11 @@
 Two estimates of one grid are averaged, each weighted by the inverse square of its expected error.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ..matching.matches import Pair
 from ..photos.thumbnail import Thumbnail
 from .bake import bake_grid, grid_mapping
 from .learned import Opinion
@@ -15,17 +16,23 @@ from .match import Solution
 from .palette import is_in_colour, palette_of
 from .response import LUMA
 
-MATCH_ERROR = 0.005  # of a photo that others cover many times over
-WEAK_COVER = 0.3  # a photo of which this share is found in others has twice that variance
+MATCH_ERROR = 0.001  # of two photos that overlap wholly
+SHARED_TROUBLE = 0.05  # of the network's variance: clipping and gloss mislead the matches too
+UNFORESEEN_ERROR = (
+    0.02  # real light differs in ways that the network's training, and so its confidence, omits
+)
 PLACING_PHOTOS = 32  # of a group: more would not move its average
 
 
-def refine(thumbnails: Sequence[Thumbnail], opinion: Opinion, solution: Solution) -> Opinion:
+def refine(thumbnails: Sequence[Thumbnail], reference: int, opinion: Opinion, solution: Solution) -> Opinion:
     """Both must have grids of one shape. A photo that matches nothing keeps the network's."""
     matched = solution.grids.copy()
-    with np.errstate(divide="ignore"):
-        match_variance = MATCH_ERROR**2 * (1 + WEAK_COVER / solution.cover)
-    share = 1 / (1 + match_variance / np.maximum(opinion.typical_errors**2, 1e-12))  # of the matches
+    _, anchors, sizes = np.unique(solution.groups, return_index=True, return_counts=True)
+    anchors[solution.groups[reference]] = reference
+    remote = remoteness(solution.pairs, np.isin(np.arange(len(matched)), anchors))
+    network_variance = opinion.typical_errors**2 + UNFORESEEN_ERROR**2
+    match_variance = MATCH_ERROR**2 * remote + SHARED_TROUBLE * network_variance
+    share = (sizes[solution.groups] > 1) / (1 + match_variance / network_variance)  # of the matches
     remaining = np.sqrt(1 - share)  # of the network's error
 
     for group in np.unique(solution.groups[solution.guessed]):
@@ -39,6 +46,19 @@ def refine(thumbnails: Sequence[Thumbnail], opinion: Opinion, solution: Solution
 
     grids = opinion.grids + each(share) * (matched - opinion.grids)
     return Opinion(grids, each(remaining) * opinion.errors, remaining * opinion.typical_errors)
+
+
+def remoteness(extents: Mapping[Pair, float], is_anchor: np.ndarray) -> np.ndarray:
+    """[N] each photo's variance against its group's anchor, if a pair that overlaps wholly measures with 1.
+
+    It is the resistance of a circuit: it adds up along a chain, and falls with every other way round.
+    """
+    laplacian = np.zeros((len(is_anchor),) * 2)
+    for pair, extent in extents.items():
+        laplacian[np.ix_(pair, pair)] += max(extent, 1e-6) * np.array([[1, -1], [-1, 1]])
+    result = np.zeros(len(is_anchor))
+    result[~is_anchor] = np.linalg.inv(laplacian[np.ix_(~is_anchor, ~is_anchor)]).diagonal()
+    return result
 
 
 def _placed(

@@ -9,7 +9,7 @@ from chroma3d.core.harmonize.bake import grid_mapping, identity_grid
 from chroma3d.core.harmonize.learned import Opinion
 from chroma3d.core.harmonize.match import Solution
 from chroma3d.core.harmonize.methods import harmonize_grids
-from chroma3d.core.harmonize.refining import refine
+from chroma3d.core.harmonize.refining import refine, remoteness
 from chroma3d.core.network.weights import read_weights
 from chroma3d.core.photos.thumbnail import Thumbnail
 from chroma3d.core.workers import Workers
@@ -98,15 +98,23 @@ def test_a_separate_group_agrees_within_itself_and_goes_where_the_network_says()
 
 
 def test_each_method_counts_by_its_confidence():
-    grids = np.stack([identity_grid()] * 4)
-    errors = np.array([0.001, 0.01, 0.01, 0.2])
-    opinion = Opinion(grids, np.ones((4, 1, 2, 2, 2), np.float32), errors)
-    solution = Solution(2 * grids, np.zeros(4, bool), np.zeros(4, int), np.array([5, 0.01, 5, 5]))
-    refined = refine([], opinion, solution)
-    sure, barely_matched, even, unsure = refined.grids[:, 0, 0, 0, 0] - 1
-    assert sure < 0.1 and barely_matched < 0.2 < even < 0.99 < unsure
-    assert (refined.typical_errors < errors).all()
-    assert np.array_equal(refine([], opinion, replace(solution, cover=np.zeros(4))).grids, grids)
+    grids = np.stack([identity_grid()] * 5)
+    errors = np.array([0.001, 0.05, 0.05, 0.3, 0])
+    opinion = Opinion(grids, np.ones((5, 1, 2, 2, 2), np.float32), errors)
+    pairs = {(0, 4): 0.002, (1, 4): 0.002, (2, 4): 1, (3, 4): 0.002}
+    solution = Solution(2 * grids, np.zeros(5, bool), np.zeros(5, int), pairs)
+    refined = refine([], 4, opinion, solution)
+    sure, barely_matched, well_matched, unsure = refined.grids[:4, 0, 0, 0, 0] - 1
+    assert sure < 0.1 < barely_matched < 0.5 and 0.8 < unsure < well_matched < 1
+    assert (refined.typical_errors < errors)[:4].all()
+    unmatched = replace(solution, groups=np.arange(5), pairs={})
+    assert np.array_equal(refine([], 4, opinion, unmatched).grids, grids)
+
+
+def test_remoteness_adds_up_along_a_chain_and_falls_with_another_way():
+    anchors, chain = np.array([True, False, False, True]), {(0, 1): 0.5, (1, 2): 0.1}
+    assert remoteness(chain, anchors) == pytest.approx([0, 2, 12, 0])
+    assert remoteness(chain | {(0, 2): 1 / 12}, anchors)[2] == pytest.approx(6)
 
 
 @pytest.mark.parametrize("level", [0, 128, 255])
