@@ -14,6 +14,8 @@ from .filling import median_vote
 from .survey import DepthMap, Survey
 
 _OVERLAP = 0.85  # a Gaussian's deviation, in spacings: hardly any light gets through the gaps
+_OPACITY_LOGIT = 3  # with more, blending stops early at a disc's centre, which shows as a dark speck
+_GROUND_BELOW = -0.15  # the sine of an elevation; the discs are wide, and higher ones would grey the low sky
 _SAME_SKY = 0.05  # two photos whose skies differ by less, where they overlap, were taken under one sky
 _ELEVATION_WEIGHT = 4.0  # a sky changes this many times faster upwards than sideways
 _FEATURE_RIDGE = 0.01
@@ -69,7 +71,7 @@ def paint_backdrop(found: Survey, count: int, reference: int | None) -> Backdrop
         colours = _one_sky(skies, reference)
         stretched = directions + (_ELEVATION_WEIGHT - 1) * elevations[:, None] * found.up
         colours = _continued(stretched, colours, np.isfinite(colours[:, 0]))
-        colours[elevations < -0.05] = np.nan_to_num(ground, nan=0.4)
+        colours[elevations < _GROUND_BELOW] = np.nan_to_num(ground, nan=0.4)
     else:
         colours = _continued(directions, colours, np.isfinite(colours[:, 0]))
     splats = replace(_dome(found, directions), sh_dc=torch.from_numpy((colours - 0.5) / SH_DC))
@@ -121,7 +123,7 @@ def _dome(found: Survey, directions: np.ndarray) -> Splats:
         means=torch.from_numpy(centre + found.sky_distance * directions),
         quats_wxyz=torch.from_numpy(np.c_[1 + z, -y, x, 0 * z]),
         log_scales=(_OVERLAP * spacing * torch.tensor([1, 1, 0.01])).log().repeat(count, 1),
-        opacity_logits=torch.full((count,), 6),
+        opacity_logits=torch.full((count,), _OPACITY_LOGIT),
         sh_dc=torch.zeros(count, 3),
         sh_rest=torch.zeros(count, 0, 3),
     )

@@ -44,11 +44,8 @@ def measure(
         return np.where(nearness > 0, nearness, anchors[index])
 
     for _ in range(ROUNDS):
-        list(
-            workers.map(
-                search, [index for index, found in enumerate(measured) if (found > 0).mean() < _AMPLE]
-            )
-        )
+        wanting = [index for index, found in enumerate(measured) if (found > 0).mean() < _AMPLE]
+        list(workers.map(search, wanting, "Measuring depth"))
         measured = list(workers.map(confirm, range(len(eyes))))
     return measured, neighbours
 

@@ -5,7 +5,7 @@ import numpy as np
 
 _EDGE = 3.5  # grey levels per pixel; clouds are softer, and a roof against the sky is harder
 _LEAST_AREA = 0.002  # of the picture
-_NIGHT, _SPIRE_CONTRAST = 25, 20  # grey levels
+_NIGHT, _GLOW, _SPIRE_CONTRAST = 25, 240, 20  # grey levels
 _HORIZON_ERROR = 0.08  # radians
 _BLEED = np.ones((5, 5), np.uint8)  # windows carry a roof's depth and texture this far into the sky
 
@@ -29,7 +29,8 @@ def find_sky(rgb: np.ndarray, valid: np.ndarray, elevations: np.ndarray, near: n
     solid = cv2.erode(textured | (near > smooth), _BLEED) > 0
     red, green, blue = (means(channel) for channel in np.moveaxis(colours, 2, 0))
     is_blue = (blue > 1.15 * red) & (blue > green)
-    is_cloud = (green > np.median(colours[..., 1])) & (blue > 0.9 * red)
+    coolness = min(1, colours[..., 2].mean() / max(colours[..., 0].mean(), 1))  # low in a warm picture
+    is_cloud = (green > np.median(colours[..., 1])) & ((blue > 0.9 * coolness * red) | (red > _GLOW))
     is_open = (means(_beneath(solid, elevations)) < 0.5) & (areas > _LEAST_AREA * labels.size)
     is_open[0] = False
     is_sky = is_open & (is_blue | is_cloud)

@@ -2,12 +2,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from chroma3d.core.fit.backdrop import dome_size, paint_backdrop
 from chroma3d.core.fit.filling import fill_in, median_vote
 from chroma3d.core.fit.floor import find_floor
 from chroma3d.core.fit.sky import find_sky
 from chroma3d.core.fit.survey import survey
+from chroma3d.core.render.drawing import draw
 from chroma3d.core.workers import Workers
-from square import shots_of, square_capture
+from square import camera_of, shots_of, square_capture
 
 SHOTS = shots_of(5, 200, 150, people=2)
 
@@ -45,6 +47,18 @@ def test_a_photo_stored_sideways_has_the_same_sky(found):
     for turns in (1, 2, 3):
         turned = find_sky(*(np.rot90(part, turns).copy() for part in parts))
         assert upright.mean() > 0.1 and (np.rot90(turned, -turns) != upright).mean() < 0.01
+
+
+@pytest.mark.parametrize("gains", [(1, 0.88, 0.72), (1, 0.8, 0.55)])
+def test_a_warm_photo_has_the_same_sky(found, gains):
+    m = found.maps[2]
+    warm = find_sky((m.rgb * gains).astype(np.uint8), m.valid, m.pinhole.elevations(found.up), m.measured)
+    assert (warm != m.sky).mean() < 0.03
+
+
+def test_the_dome_lets_no_light_through_anywhere(found):
+    dome = paint_backdrop(found, dome_size(70_000), 2).splats
+    assert draw(dome, camera_of(SHOTS[2]).resized(800, 600)).alpha.min() > 0.995
 
 
 def test_a_model_without_points_still_gets_depths():
