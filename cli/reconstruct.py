@@ -25,11 +25,18 @@ def reconstruct(
         Option(metavar="FILE", help="The photo whose look the scene gets. By default, the best of PHOTOS."),
     ] = None,
     method: Annotated[
-        Literal["auto", "optimize"],
+        Literal["auto", "optimize", "feedforward"],
         Option(
-            "--method", metavar="METHOD", help="optimize fits the scene to the photos; auto means optimize."
+            "--method",
+            metavar="METHOD",
+            help="optimize fits the scene to the photos; feedforward runs a network once; "
+            "auto optimizes, from the network's scene if it has --weights and too few photos match.",
         ),
     ] = "auto",
+    weights: Annotated[
+        str | None, Option(metavar="FILE|HUB_ID", help="The network, in AnySplat's format. None is included.")
+    ] = None,
+    refine: Annotated[bool, Option("--refine", help="Fit the network's scene to the photos.")] = False,
     quality: Annotated[
         Literal["draft", "standard", "high"],
         Option("--quality", metavar="QUALITY", help="draft, standard or high. Sets the next three."),
@@ -65,6 +72,8 @@ def reconstruct(
 
     settings = ReconstructSettings(
         method=method,
+        weights=weights,
+        refine=refine,
         quality=quality,
         gaussians=gaussians,
         resolution=resolution,
@@ -89,7 +98,7 @@ def _summarize(result: "ReconstructResult", seconds: float) -> Iterator[str]:
     size = f"{count(result.gaussians, 'Gaussian')} from {count(len(result.views), 'photo')}"
     yield f"{size} in {seconds:.0f} s: {result.ply}"
     yield f"Reference: {result.reference}" + ("" if result.reference_view else " (no pose: colours only)")
-    yield "Poses: " + ("recovered" if result.poses == "recovered" else "the workspace's")
+    yield "Poses: " + ("recovered" if result.poses == "recovered" else f"the {result.poses}'s")
     if result.report:
         yield f"Report: {result.report}"
     for name, reason in result.left_out.items():

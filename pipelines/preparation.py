@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
+from typing import Literal
 
 import numpy as np
 import pycolmap
@@ -12,6 +13,8 @@ from ..core.collection.thumbnails import Previews, read_thumbnails
 from ..core.errors import InputError
 from ..core.harmonize.match import thumbnail_side
 from ..core.harmonize.methods import harmonize_grids
+from ..core.harmonize.palette import is_in_colour, palette_of
+from ..core.harmonize.response import LUMA
 from ..core.network.weights import read_weights
 from ..core.photos.thumbnail import Thumbnail
 from ..core.poses.capture import load_capture
@@ -33,7 +36,7 @@ class Prepared:
     capture: Capture
     shift: np.ndarray  # [3] float64: the capture's coordinates are the model's minus this
     sizes: tuple[tuple[int, int], ...]  # the full width and height of each view's photo
-    recovered: bool  # whether the poses are ours, and not a workspace's
+    poses: Literal["workspace", "recovered", "network"]
     reference: Entry
     reference_view: int | None  # None if it gives only its colours
     icc_profile: bytes | None  # the reference's
@@ -63,15 +66,16 @@ def prepare_views(
     workers: Workers,
     seed: int,
     max_pixels: int,
+    estimated: Poses | None = None,
 ) -> Prepared:
-    """Without a `reference`, the best of the photos that have a pose is chosen."""
+    """Without a `reference`, the best posed photo is chosen. `estimated` poses are the network's."""
     watch = Stopwatch()
-    given = workspace_poses(collection)
+    given = estimated or workspace_poses(collection)
     outsider = reference if reference and reference not in collection.photos else None
     side = thumbnail_side(len(collection.photos))
     named = []
     if outsider:
-        reference = replace(outsider, name=_free_name(outsider.name, collection))
+        reference = replace(outsider, name=free_name(outsider.name, collection))
         named = _photos(read_thumbnails([reference], side, Workers(), max_pixels))
     previews = read_thumbnails(collection.photos, side, workers, max_pixels)
     if reference and not outsider:
@@ -110,7 +114,8 @@ def prepare_views(
         notes.append(f"colours were guessed, as no match links them to the reference: {first_few(guessed)}")
     watch.lap("Harmonizing")
 
-    grid_of = dict(zip(names, solution.grids, strict=True))
+    grids = solution.grids if is_in_colour(palette_of(thumbnails[index])) else _to_grey(solution.grids)
+    grid_of = dict(zip(names, grids, strict=True))
     capture, shift = load_capture(
         model,
         [view.entry for view in views],
@@ -129,7 +134,7 @@ def prepare_views(
         capture=capture,
         shift=shift,
         sizes=tuple(view.size for view in views),
-        recovered=given is None,
+        poses="network" if estimated else "workspace" if given else "recovered",
         reference=photos[index].entry,
         reference_view=index if index < len(views) else None,
         icc_profile=thumbnails[index].icc_profile,
@@ -141,6 +146,12 @@ def prepare_views(
         notes=tuple(notes),
         findings=Findings(ranking=scores, lenses=lenses, seconds=watch.seconds),
     )
+
+
+def _to_grey(grids: np.ndarray) -> np.ndarray:
+    """[N, 12, D, H, W]: the same corrections, then the luma in every channel."""
+    luma = np.einsum("c,nc...->n...", LUMA, grids.reshape(len(grids), 3, 4, *grids.shape[2:]))
+    return np.tile(luma, (1, 3, 1, 1, 1)).astype(np.float32)
 
 
 def _lens(image: pycolmap.Image) -> Lens:
@@ -158,7 +169,7 @@ def _check_two_are_usable(previews: Previews, given: Poses | None) -> None:
         raise InputError(f"{previews.failures[0].message}; that leaves fewer than the 2 photos a scene needs")
 
 
-def _free_name(name: str, collection: Collection) -> str:
+def free_name(name: str, collection: Collection) -> str:
     """A name for an outside reference that is no photo's, even in another case or with another suffix."""
     names = (*(entry.name for entry in collection.photos), *collection.excluded)
     taken = {PurePosixPath(other.casefold()).with_suffix("") for other in names}

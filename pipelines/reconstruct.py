@@ -1,56 +1,37 @@
-"""`wild3r reconstruct`: pose the photos, harmonize them, fit Gaussians to them, and write the scene."""
+"""`wild3r reconstruct`: check the job, build the scene by one of the two methods, and write it."""
 
-import sys
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ..core.collection.finding import Collection, Entry, Failure
 from ..core.colmap.workspace import RECORDS_FOLDER
 from ..core.errors import InputError
-from ..core.fit.fitting import Fit, Fitted
-from ..core.fit.settings import QUALITIES, FitSettings
 from ..core.output.folder import Output, open_output
 from ..core.output.guard import check_apart
 from ..core.output.naming import beside
-from ..core.photos.reading import read_header
+from ..core.poses.recover import TooFewPoses
 from ..core.report.findings import FINDINGS, Stopwatch
-from ..core.resources import available_memory
 from ..core.running.checkpoint import Checkpoint
-from ..core.running.memory import Job, check_memory
-from ..core.running.stepping import run_steps
 from ..core.running.threads import thread_limit
 from ..core.scene.manifest import read_manifest
-from ..core.scene.store import MANIFEST, PLY, Scene, write_scene
+from ..core.scene.store import MANIFEST, PLY, write_scene
 from ..kernels.rasterize.render import choose_backend
 from . import __version__
+from .building import Built, ReconstructSettings
 from .job import find_input, fingerprint, input_folders
-from .preparation import Prepared, prepare_views
+from .optimizing import check_fit_memory, fit_scene, prepare_photos, prepare_refinement
 from .reporting import check_report, report_scene
-from .settings import ReadSettings
+
+if TYPE_CHECKING:
+    from ..core.feedforward.weights import Checkpoint as Weights
 
 # Hidden, and so no part of the results: an older scene stays whole until the new one is ready.
 _CHECKPOINT = ".checkpoint.safetensors"
-
-
-class ReconstructSettings(ReadSettings):
-    method: Literal["auto", "optimize"] = "auto"
-    quality: Literal["draft", "standard", "high"] = "standard"
-    gaussians: int | None = Field(default=None, ge=100)  # None: as `quality` says, like the next two
-    resolution: int | None = Field(default=None, ge=32)
-    steps: int | None = Field(default=None, ge=1)
-    sh_degree: int | None = Field(default=None, ge=0, le=3)  # None: as far as the views support
-    masks: Path | None = None
-    frames: PositiveInt | None = None  # of a video; None: as many as its motion calls for
-    report: Path | None = None  # an HTML file to write
-    seed: NonNegativeInt = 0
-    overwrite: bool = False
+_FIT_OPTIONS = ("gaussians", "resolution", "steps", "sh_degree")
 
 
 @dataclass(frozen=True)
@@ -60,7 +41,7 @@ class ReconstructResult:
     reference: Path
     reference_view: str | None  # its name among the views; None if it gave only its colours
     method: str
-    poses: str  # "workspace" or "recovered"
+    poses: str  # "workspace", "recovered" or "network"
     device: str  # that the scene was fitted on
     device_reason: str
     gaussians: int
@@ -84,7 +65,7 @@ def reconstruct_scene(
     Raises InputError for unusable input. After an interruption, the same call resumes.
     """
     settings = settings or ReconstructSettings()
-    watch = Stopwatch()
+    watch, weights = Stopwatch(), open_weights(settings)
     collection, reference = find_input(photos, ref, settings, masks=settings.masks, frames=settings.frames)
     watch.lap("Taking frames" if collection.frames else "Reading")
     out = beside(collection.root, "-scene") if out is None else Path(out)
@@ -95,6 +76,7 @@ def reconstruct_scene(
     files = collection.sources()
     files += [workspace.root / name for name in workspace.model_files] if workspace else []
     files += [reference.path] if reference and reference.path.parent != collection.frames else []
+    files += [weights.path] if weights else []
     check_apart(out, input_folders(collection, collection.photos), files)
     report = check_report(settings.report, collection, [out], homes=[out, out / RECORDS_FOLDER])
     command = f"reconstruct {reference.name}" if reference else "reconstruct"
@@ -110,120 +92,101 @@ def reconstruct_scene(
             result = _describe(out, collection, reference, failures=(), notes=(kept,))
         else:
             checkpoint.claim(settings.overwrite)
-            result = _reconstruct(collection, reference, settings, output, checkpoint, watch)
+            result = _reconstruct(collection, reference, weights, settings, output, checkpoint, watch)
         if report:
             report_scene(report, output, collection, result.reference, settings)
         return replace(result, report=settings.report)
 
 
+def open_weights(settings: ReconstructSettings) -> "Weights | None":
+    """Refuses settings that contradict each other. Only the file's header is read."""
+    if settings.method == "optimize" and (settings.weights or settings.refine):
+        option = "--weights" if settings.weights else "--refine"
+        raise InputError(f"{option}: is for the network, which --method optimize does not use")
+    if not (settings.weights or settings.refine or settings.method == "feedforward"):
+        return None
+    from ..core.feedforward.weights import WHERE_TO_GET, open_checkpoint
+
+    if not settings.weights:
+        option = "--refine" if settings.refine else "--method feedforward"
+        raise InputError(f"{option}: needs --weights, and {WHERE_TO_GET}")
+    if settings.method == "feedforward" and not settings.refine:
+        for name in _FIT_OPTIONS:
+            if getattr(settings, name) is not None:
+                raise InputError(f"--{name.replace('_', '-')}: is for the fit; add --refine, or leave it out")
+    return open_checkpoint(settings.weights)
+
+
 def _reconstruct(
     collection: Collection,
     reference: Entry | None,
+    weights: "Weights | None",
     settings: ReconstructSettings,
     output: Output,
     checkpoint: Checkpoint,
     watch: Stopwatch,
 ) -> ReconstructResult:
-    plan = _plan(settings, len(collection.photos))
     device, reason = choose_backend(settings.device)
-    _check_memory(collection, plan, device, settings.max_pixels)
-    _tell(settings, f"Device: {device.type} ({reason})")
-    prepared = prepare_views(
-        collection,
-        reference,
-        plan.long_side,
-        workers=settings.workers(),
-        seed=settings.seed,
-        max_pixels=settings.max_pixels,
-    )
-    notes = [*collection.notes, *prepared.notes]
+    if settings.refine or settings.method != "feedforward":
+        check_fit_memory(collection, device, settings)
+    settings.tell(f"Device: {device.type} ({reason})")
+    built, choice = _build(collection, reference, weights, device, settings, checkpoint, watch)
+
+    notes = [*collection.notes, *choice, *built.findings.notes]
     if masks := collection.unused_masks():
         notes.append(f"{masks}: not used; pass it as --masks to use it")
-    if prepared.recovered and collection.workspace and collection.workspace.transforms:
+    workspace = collection.workspace
+    if workspace and workspace.transforms and not workspace.models:
         notes.append(
             f"{collection.root}: has no COLMAP model, and the poses of a transforms.json are not used"
         )
-    watch.take_over(prepared.findings.seconds)
-
-    plan = replace(_plan(settings, len(prepared.capture.views)), refine_poses=prepared.recovered)
-    fit, views = Fit(prepared.capture, prepared.reference_view, plan, device), prepared.digest()
-    if state := checkpoint.load(views):
-        fit.restore(state)
-        notes.append(f"{output.folder}: resumed at step {fit.steps_done:,} of {fit.step_count:,}")
-    elif checkpoint.path.exists():
-        notes.append(f"{output.folder}: started again, as its unfinished fit was of other views or settings")
-    del state
-    _tell(settings, f"Fitting {len(prepared.capture.views)} views, {len(prepared.left_out)} left out")
-    run_steps(fit, lambda: checkpoint.save(fit.state(), views), progress=settings.progress)
-
+    findings = built.findings.model_copy(update={"seconds": watch.seconds, "notes": notes})
+    output.write(output.records / FINDINGS, findings.encode())
     record = {
         "chroma3d": __version__,
-        "method": "optimize",
-        "quality": settings.quality,
-        "gaussians": plan.gaussians,
-        "resolution": plan.long_side,
-        "steps": fit.step_count,
+        **built.scene.settings,
         "seed": settings.seed,
         "masks": settings.masks is not None,
-        "poses": "recovered" if prepared.recovered else "workspace",
         "device": device.type,
         "device_reason": reason,
     }
-    fitted = fit.result()
-    watch.lap("Fitting")
-    findings = prepared.findings.model_copy(update={"seconds": watch.seconds, "notes": notes})
-    output.write(output.records / FINDINGS, findings.encode())
-    _write(fitted, prepared, record, output)
-    checkpoint.path.unlink()
-    return _describe(output.folder, collection, reference, prepared.failures, tuple(notes))
+    write_scene(replace(built.scene, settings=record), output, built.transients)
+    checkpoint.path.unlink(missing_ok=True)
+    return _describe(output.folder, collection, reference, built.failures, tuple(notes))
 
 
-def _plan(settings: ReconstructSettings, views: int) -> FitSettings:
-    preset = QUALITIES[settings.quality].for_views(views)
-    return replace(
-        preset,
-        gaussians=settings.gaussians or preset.gaussians,
-        long_side=settings.resolution or preset.long_side,
-        steps=settings.steps or preset.steps,
-        sh_degree=preset.sh_degree if settings.sh_degree is None else settings.sh_degree,
-        seed=settings.seed,
-    )
+def _build(
+    collection: Collection,
+    reference: Entry | None,
+    weights: "Weights | None",
+    device: torch.device,
+    settings: ReconstructSettings,
+    checkpoint: Checkpoint,
+    watch: Stopwatch,
+) -> tuple[Built, list[str]]:
+    """The scene, and notes on the method that `auto` came to."""
+    notes = []
+    if weights is None or (settings.method == "auto" and not settings.refine):
+        try:
+            prepared = prepare_photos(collection, reference, settings)
+        except TooFewPoses:
+            if weights is None:
+                raise
+            notes.append(f"{collection.root}: too few photos match, so the network gave their poses")
+            watch.lap("Poses")
+        else:
+            if weights:
+                notes.append(f"{settings.weights}: not needed for the poses; --method feedforward uses it")
+            return fit_scene(prepared, device, settings, checkpoint, watch), notes
 
+    from .feedforward import run_network
 
-def _check_memory(collection: Collection, plan: FitSettings, device: torch.device, max_pixels: int) -> None:
-    sizes = []
-    for entry in collection.photos:
-        with suppress(InputError):  # reported when the photo is read
-            header = read_header(entry.path, max_pixels)
-            sizes.append((header.width, header.height))
-    job = Job(sizes, plan.long_side, plan.gaussians)
-    check_memory(job, available_memory(), "this machine")
-    if device.type == "cuda":
-        check_memory(job, torch.cuda.get_device_properties(device).total_memory, "the GPU")
-
-
-def _tell(settings: ReconstructSettings, text: str) -> None:
-    """What the user may want to know before the wait, rather than after it."""
-    if settings.progress:
-        print(text, file=sys.stderr)
-
-
-def _write(fitted: Fitted, prepared: Prepared, record: dict[str, object], output: Output) -> None:
-    names = [view.name for view in prepared.capture.views]
-    cameras = [camera.resized(*size) for camera, size in zip(fitted.cameras, prepared.sizes, strict=True)]
-    scene = Scene(
-        splats=fitted.splats,
-        features=fitted.features,
-        looks=fitted.looks,
-        cameras=dict(zip(names, cameras, strict=True)),
-        reference=prepared.reference.name,
-        shift=tuple(prepared.shift.tolist()),
-        settings=record,
-        left_out=prepared.left_out,
-        icc_profile=prepared.icc_profile,
-        up=np.array([0.0, -1.0, 0.0]) if prepared.recovered else fitted.up,
-    )
-    write_scene(scene, output, dict(zip(names, fitted.transients, strict=True)))
+    assert weights is not None
+    passed = run_network(collection, reference, weights, device, settings, watch)
+    if settings.method == "feedforward" and not settings.refine:
+        return passed.built, notes
+    prepared = prepare_refinement(collection, passed, settings)
+    return fit_scene(prepared, device, settings, checkpoint, watch), notes
 
 
 def _describe(

@@ -14,6 +14,7 @@ from ..render.drawing import Picture, draw
 from ..scene.views import Capture, View
 from ..workers import Workers
 from .adjustments import Adjustments
+from .adopting import adopt
 from .backdrop import dome_size, paint_backdrop
 from .carving import find_floaters
 from .cloud import Cloud
@@ -42,12 +43,18 @@ class Fit:
     """A step depends only on the inputs and `state()`, so a restored fit ends as an unbroken one does."""
 
     def __init__(
-        self, capture: Capture, reference: int | None, settings: FitSettings, device: torch.device
+        self,
+        capture: Capture,
+        reference: int | None,
+        settings: FitSettings,
+        device: torch.device,
+        *,
+        progress: bool = False,
     ) -> None:
         """Without a `reference` among the views, the scene gets their mean look."""
         self.step_count, self.steps_done = settings.steps, 0
         self._views, self._settings, self._device = tuple(map(_painted_over, capture.views)), settings, device
-        self._workers = Workers(torch.get_num_threads())
+        self._workers = Workers(torch.get_num_threads(), progress)
         self._survey = found = survey(replace(capture, views=self._views), self._workers)
         self._backdrop = paint_backdrop(found, dome_size(settings.gaussians), reference)
         self._behind = [
@@ -56,9 +63,8 @@ class Fit:
 
         count, budget = len(self._views), settings.gaussians - len(self._backdrop.splats)
         pixel_angle = 1 / float(np.median([view.camera.fx for view in self._views]))
-        self._cloud = Cloud(
-            seed(found, budget), settings.degree_for(count), feature_count(count), pixel_angle, device
-        )
+        seeds = seed(found, budget, None if capture.start is None else adopt(capture.start, found, budget))
+        self._cloud = Cloud(seeds, settings.degree_for(count), feature_count(count), pixel_angle, device)
         self._adjustments = Adjustments(count, reference, found.distance, device, settings.seed)
         self._grading = Grading(count, device) if settings.appearance == "grids" else None
         self._schedule = Schedule(settings, count, reference, (len(self._cloud), budget))
@@ -125,7 +131,7 @@ class Fit:
         dome = replace(dome, sh_rest=torch.zeros(len(dome), *solid.sh_rest.shape[1:]))
         cameras = [self._posed(photo.camera, view) for view, photo in enumerate(self._views)]
         return Fitted(
-            splats=Splats(*map(torch.cat, zip(vars(solid).values(), vars(dome).values(), strict=True))),
+            splats=solid.joined(dome),
             features=torch.cat([self._cloud.features[kept].cpu(), self._backdrop.features_for(looks)]),
             looks=looks.detach().clone(),
             cameras=tuple(

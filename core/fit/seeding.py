@@ -26,9 +26,11 @@ class Seeds:
     distances: torch.Tensor  # [G]: from the view that placed each
 
 
-def seed(found: Survey, budget: int) -> Seeds:
-    cell, room = CELL, int(SEED_SHARE * budget)
-    while len((placed := _place(found.maps, cell))[0]) > room and cell < 128:
+def seed(found: Survey, budget: int, adopted: Seeds | None = None) -> Seeds:
+    """New seeds go only where the `adopted` ones leave a surface bare."""
+    covered = adopted.splats.means.numpy() if adopted else np.empty((0, 3), np.float32)
+    cell, room = CELL, int(SEED_SHARE * budget) - len(covered)
+    while len((placed := _place(found.maps, cell, covered))[0]) > room and cell < 128:
         cell = max(cell + 1, int(cell * (len(placed[0]) / room) ** 0.5))
     means, tangents, depths, own_colours = (rows[:room] for rows in placed)
     colours = _agreed_colours(means, own_colours, found.maps, cell)
@@ -41,15 +43,18 @@ def seed(found: Survey, budget: int) -> Seeds:
         sh_dc=torch.from_numpy((colours - 0.5) / SH_DC),
         sh_rest=torch.zeros(len(means), 0, 3),
     )
-    return Seeds(splats.map(torch.Tensor.float), torch.from_numpy(depths).float())
+    splats, distances = splats.map(torch.Tensor.float), torch.from_numpy(depths).float()
+    if adopted:
+        return Seeds(adopted.splats.joined(splats), torch.cat([adopted.distances, distances]))
+    return Seeds(splats, distances)
 
 
-def _place(maps: tuple[DepthMap, ...], cell: int) -> tuple[np.ndarray, ...]:
+def _place(maps: tuple[DepthMap, ...], cell: int, covered: np.ndarray) -> tuple[np.ndarray, ...]:
     """Means [S, 3], tangents [S, 3, 2], depths [S] and colours [S, 3] for cells of `cell` pixels.
 
     Measured depths come first, from the closest views, and a guessed one only fills what is still empty.
     """
-    means, rest = np.empty((0, 3), np.float32), []
+    means, rest = covered, []
     order = sorted(maps, key=lambda view: float(np.median(view.depth[::8, ::8])) / view.pinhole.focal)
     for guessing in (False, True):
         for view in reversed(order) if guessing else order:
@@ -64,7 +69,7 @@ def _place(maps: tuple[DepthMap, ...], cell: int) -> tuple[np.ndarray, ...]:
             means = np.concatenate([means, points[cells][new]])
             tangents = np.stack([_tangent(points, axis)[cells][new] for axis in (0, 1)], axis=2)
             rest.append((cell * tangents, view.depth[cells][new], _blurred(view, cell)[cells][new]))
-    return means, *map(np.concatenate, zip(*rest, strict=True))
+    return means[len(covered) :], *map(np.concatenate, zip(*rest, strict=True))
 
 
 def _tangent(points: np.ndarray, axis: int) -> np.ndarray:

@@ -72,6 +72,21 @@ def load_capture(
     return Capture(views, (xyz - shift).astype(np.float32), seen), shift
 
 
+def known_cameras(
+    model: pycolmap.Reconstruction, names: Sequence[str]
+) -> tuple[dict[int, Camera], np.ndarray]:
+    """The pinhole most like the camera of each name that has a pose, by index, and `load_capture`'s shift."""
+    images = posed_images(model, names)
+    shift = _shift(centres(images.values()), points_of(model)[1])
+
+    def pinhole(image: pycolmap.Image) -> Camera:
+        lens = camera_of(image)
+        (fx, _, cx), (_, fy, cy), _ = lens.calibration_matrix().tolist()
+        return Camera(_world_to_camera(image, shift), fx, fy, cx, cy, lens.width, lens.height)
+
+    return {index: pinhole(image) for index, image in images.items()}, shift
+
+
 def _checked_header(entry: Entry, image: pycolmap.Image, max_pixels: int) -> Header:
     header, lens = read_header(entry.path, max_pixels), camera_of(image)
     if lens.is_spherical():

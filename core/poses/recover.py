@@ -25,6 +25,10 @@ FIRM_SIGHTINGS = 100  # of points; a photo with fewer is matched harder, as one 
 CLEAR_GAIN, CLEARLY_FINER = 1.05, 0.85  # factors on the merit and on the reprojection error
 
 
+class TooFewPoses(InputError):
+    """Its message says what would help."""
+
+
 def recover_poses(
     entries: Sequence[Entry],
     cache_dir: Path,
@@ -35,7 +39,7 @@ def recover_poses(
 ) -> Poses:
     """A model at the photos' stored sizes: upright (-y is up), centred, its cameras about 1 away.
 
-    Raises an InputError that says what would help if too few photos get a pose.
+    Raises TooFewPoses if they make no scene.
     """
     file = cache_file(cache_dir, entries, (seed, max_pixels), workers)
     with quiet_colmap():
@@ -62,7 +66,7 @@ def _recover(entries: Sequence[Entry], reader: ShotReader, workers: Workers, see
     model = _solve(search, workers, seed) if len(search.shots) >= 2 else None
     placed = _placed(model)
     if model is None or not _enough(len(placed), len(search.shots)):
-        raise InputError(explain_too_few(entries, search.shots, search.links, placed, unread))
+        raise TooFewPoses(explain_too_few(entries, search.shots, search.links, placed, unread))
     reasons = {out.name: out for out in (*unread, *explain_left_out(search.shots, search.links, placed))}
     left_out = tuple(reasons[entry.name] for entry in entries if entry.name in reasons)
     return Poses(export_model(model, search.shots), left_out)

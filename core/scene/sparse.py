@@ -13,8 +13,8 @@ from ...kernels.rasterize.inputs import SH_DC, Camera, Splats
 _MOST_POINTS = 10_000
 
 
-def encode_sparse(cameras: Mapping[str, Camera], splats: Splats) -> dict[str, bytes]:
-    """A binary model's files by name. Its points are a sample of the solid Gaussians, without tracks."""
+def pinhole_model(cameras: Mapping[str, Camera]) -> pycolmap.Reconstruction:
+    """With no points. Images and their cameras are numbered from 1."""
     model = pycolmap.Reconstruction()
     for number, (name, camera) in enumerate(cameras.items(), 1):
         intrinsics = [camera.fx, camera.fy, camera.cx, camera.cy]
@@ -27,7 +27,12 @@ def encode_sparse(cameras: Mapping[str, Camera], splats: Splats) -> dict[str, by
         pose.rotation.normalize()
         image = pycolmap.Image(name=name.encode(errors="replace").decode(), camera_id=number, image_id=number)
         model.add_image_with_trivial_frame(image, pose)
+    return model
 
+
+def encode_sparse(cameras: Mapping[str, Camera], splats: Splats) -> dict[str, bytes]:
+    """A binary model's files by name. Its points are a sample of the solid Gaussians, without tracks."""
+    model = pinhole_model(cameras)
     solid = torch.nonzero(splats.opacity_logits > 0)[:, 0]
     sample = solid[:: len(solid) // _MOST_POINTS + 1]
     colours = ((SH_DC * splats.sh_dc[sample] + 0.5).clamp(0, 1) * 255).round().numpy().astype(np.uint8)

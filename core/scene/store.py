@@ -39,6 +39,7 @@ class Scene:
     left_out: Mapping[str, str] = field(default_factory=dict)  # photos' names, to the reasons
     icc_profile: bytes | None = None  # the reference's
     up: np.ndarray | None = None  # [3], of length 1; None if only the cameras tell
+    background: tuple[float, float, float] = (0.0, 0.0, 0.0)  # what it is meant to be drawn over
 
     @classmethod
     def of_splats(cls, splats: Splats, shift: Shift = NO_SHIFT) -> "Scene":
@@ -73,6 +74,7 @@ def write_scene(scene: Scene, output: Output, transients: Mapping[str, np.ndarra
         looks_sha256=hashlib.sha256(looks).hexdigest(),
         shift=scene.shift,
         up=None if scene.up is None else scene.up.tolist(),
+        background=scene.background,
         reference=Reference(name=scene.reference, view=reference_view) if scene.reference else None,
         settings=dict(scene.settings),
         left_out=[LeftOut(name=name, reason=reason) for name, reason in scene.left_out.items()],
@@ -127,6 +129,7 @@ def _with_manifest(alone: Scene, manifest: Manifest, folder: Path) -> tuple[Scen
         reference=manifest.reference.name if manifest.reference else None,
         shift=manifest.shift,
         up=None if manifest.up is None else np.array(manifest.up),
+        background=manifest.background,
         settings=manifest.settings,
         left_out={photo.name: photo.reason for photo in manifest.left_out},
         icc_profile=icc_profile,

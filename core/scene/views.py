@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...kernels.rasterize.inputs import Camera
+from ...kernels.rasterize.inputs import Camera, Splats
 
 
 @dataclass(frozen=True)
@@ -24,3 +24,4 @@ class Capture:
     views: tuple[View, ...]
     points: np.ndarray  # [P, 3] float32; may be empty
     seen: tuple[np.ndarray, ...]  # for each view, the indices of the points that it sees
+    start: Splats | None = None  # Gaussians to begin with

@@ -25,6 +25,10 @@ class Splats:
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Splats":
         return Splats(*(change(getattr(self, field.name)) for field in fields(self)))
 
+    def joined(self, others: "Splats") -> "Splats":
+        """Both must have harmonics of one degree."""
+        return Splats(*map(torch.cat, zip(vars(self).values(), vars(others).values(), strict=True)))
+
 
 @dataclass(frozen=True)
 class Camera:

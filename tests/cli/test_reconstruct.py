@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -247,3 +248,15 @@ def test_the_api_is_silent_and_keeps_to_its_threads(workspace, monkeypatch, capf
     assert (result.ply, result.reference_view) == (workspace.with_name("town-scene") / "scene.ply", NAMES[1])
     assert limits == {(1, 1)} and torch.get_num_threads() == before
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_grey_reference_gives_a_grey_scene(tmp_path):
+    grey = replace(SHOTS[0], rgb=cv2.cvtColor(SHOTS[0].rgb, cv2.COLOR_RGB2GRAY)[..., None].repeat(3, axis=2))
+    result = reconstructed(write_workspace(tmp_path / "town", [grey, *SHOTS[1:]]), "--ref", NAMES[0])
+    assert np.ptp(seen_in(Path(result["ply"]), BETWEEN), axis=2).mean() < 2
+
+
+def test_quality_sets_what_no_flag_does(workspace):
+    settings = ReconstructSettings(quality="draft", steps=1, threads=1, device="cpu")
+    scene, _ = read_scene(reconstruct_scene(workspace, ref=NAMES[0], settings=settings).out)
+    assert [scene.settings[name] for name in ("gaussians", "resolution", "steps")] == [12_500, 384, 1]
