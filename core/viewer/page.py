@@ -5,6 +5,17 @@ from ..scene.layout import Layout
 from .server import LOOPBACK, open_server
 from .stage import Stage
 
+# On a page from disk, Chromium starts no module worker from a blob, so the Gaussians would never be sorted.
+# If it is refused at once, viser starts the worker from a data URL, which works.
+_WITHOUT_BLOB_WORKERS = """<script>
+window.Worker = class extends Worker {
+  constructor(url, options) {
+    if (String(url).startsWith("blob:")) throw new Error("use a data URL");
+    super(url, options);
+  }
+};
+</script>"""
+
 
 def offline_page(splats: Splats, first: Camera, layout: Layout) -> bytes:
     stage = Stage(layout)
@@ -13,4 +24,4 @@ def offline_page(splats: Splats, first: Camera, layout: Layout) -> bytes:
         stage.prepare(server, stage.shot(first))
         server.scene.add_gaussian_splats("/scene", **gaussians)
         recording = server.get_scene_serializer()
-    return recording.as_html(dark_mode=True).encode()
+    return recording.as_html(dark_mode=True).replace("</head>", _WITHOUT_BLOB_WORKERS + "</head>", 1).encode()

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # scene is shown at one size, and what is far away is drawn in.
 DISTANCE = 8.0  # from the cameras to the subject
 _BACKDROP = 5.0  # scene sizes
+_BROAD, _MOST_SPLIT = 0.03, 5000  # radians of deviation; Gaussians
 _LARGEST_DEVIATION = 250.0  # its square is a float16
 _NEAR, _FAR = DISTANCE / 200, 1e6
 
@@ -45,7 +46,7 @@ class Stage:
     def gaussians(self, splats: Splats, seen_from: Camera) -> dict[str, np.ndarray]:
         """The arguments of `add_gaussian_splats`. viser has no harmonics, so one camera's are baked."""
         radius = _BACKDROP * self._layout.size() * self._move.scale
-        splats = splats.map(torch.Tensor.cpu)
+        splats = _with_finer_sky(splats.map(torch.Tensor.cpu), self._layout)
         staged = drawn_in(self._move.splats(splats), np.zeros(3), radius)
         deviations = staged.log_scales.exp().clamp(max=_LARGEST_DEVIATION)
         axes = _rotations(staged.quats_wxyz).nan_to_num() * deviations[:, None]
@@ -83,3 +84,22 @@ class Stage:
         camera = server.initial_camera
         camera.position, camera.look_at, camera.up = first.position, first.look_at, first.up
         camera.fov, camera.near, camera.far = first.fov, _NEAR, _FAR
+
+
+def _with_finer_sky(splats: Splats, layout: Layout) -> Splats:
+    """viser drops a Gaussian once its centre is off screen, so a sky of broad ones has black corners.
+
+    Each becomes nine smaller ones.
+    """
+    away = (splats.means - splats.means.new_tensor(layout.middle)).norm(dim=1)
+    is_broad = splats.log_scales.amax(dim=1).exp() > _BROAD * away
+    split = is_broad & (away > _BACKDROP * layout.size()) & (splats.opacity_logits > 1)
+    split &= split.cumsum(dim=0) <= _MOST_SPLIT
+    sky = splats.map(lambda rows: rows[split])
+    axes = _rotations(sky.quats_wxyz).nan_to_num() * sky.log_scales.exp()[:, None]
+    longest = axes.gather(2, sky.log_scales.topk(2).indices[:, None].expand(-1, 3, -1))
+    steps = 0.55 * torch.cartesian_prod(*[torch.tensor([-1.0, 0, 1])] * 2)
+    finer = splats.map(lambda rows: torch.cat([rows[split].repeat_interleave(9, dim=0), rows[~split]]))
+    finer.means[: 9 * len(sky)] += (steps @ longest.mT).flatten(0, 1)
+    finer.log_scales[: 9 * len(sky)] += np.log(0.45)
+    return finer
