@@ -54,7 +54,7 @@ def _meeting_points(first: Pinhole, second: Pinhole, matches: Matches) -> np.nda
     pixels = matches.first_xy.T.astype(float), matches.second_xy.T.astype(float)
     homogeneous = cv2.triangulatePoints(projections[0], projections[1], *pixels)
     with np.errstate(all="ignore"):  # parallel rays meet nowhere, and fail every test below
-        homogeneous /= homogeneous[3]
+        homogeneous = homogeneous / homogeneous[3]
         points = homogeneous[:3].T
         rays = [points - eye.centre for eye in (first, second)]
         lengths = np.linalg.norm(rays, axis=2).prod(axis=0)

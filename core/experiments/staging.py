@@ -31,7 +31,7 @@ def write_workspace(root: Path, capture: Capture) -> list[str]:
         lens = pycolmap.Camera.create_from_model_name(
             number, "PINHOLE", camera.fx, camera.width, camera.height
         )
-        lens.params = np.array([camera.fx, camera.fy, camera.cx, camera.cy])
+        lens.params = [camera.fx, camera.fy, camera.cx, camera.cy]
         model.add_camera_with_trivial_rig(lens)
         pose = pycolmap.Rigid3d(camera.world_to_camera[:3].double().numpy())
         pose.rotation.normalize()
