@@ -25,7 +25,7 @@ def find_split(folders: Sequence[Path], names: Sequence[str]) -> Split:
     """Of the photos called `names`, by the first split file in `folders`."""
     for folder in folders:
         lists = [path for path in [folder / TEST_LIST] if path.is_file()]
-        tables = [path for path in sorted(folder.glob("*.tsv")) if not path.name.startswith(".")]
+        tables = [path for path in sorted(folder.glob("*.[tT][sS][vV]")) if not path.name.startswith(".")]
         if lists:
             test = [line.strip() for line in _lines(lists[0]) if line.strip() and not line.startswith("#")]
             return _among(names, None, test, lists[0])

@@ -11,6 +11,7 @@ from ..photos.formats import PhotoFormat
 from ..photos.photo import Photo
 from ..photos.writing import encode_photo
 from ..render.files import png_names
+from ..scene.sparse import pinhole_model
 from ..scene.views import Capture, View
 
 
@@ -23,20 +24,13 @@ def encode_view(view: View) -> bytes:
 def write_workspace(root: Path, capture: Capture) -> list[str]:
     """Into a scratch folder. Returns each view's name there."""
     names = list(png_names(view.name for view in capture.views).values())
-    model, tracks = pycolmap.Reconstruction(), defaultdict(list)
+    model = pinhole_model({name: view.camera for name, view in zip(names, capture.views, strict=True)})
+    tracks = defaultdict(list)
     for number, (name, view, seen) in enumerate(zip(names, capture.views, capture.seen, strict=True), 1):
         (root / "images" / name).parent.mkdir(parents=True, exist_ok=True)
         (root / "images" / name).write_bytes(encode_view(view))
-        camera = view.camera
-        lens = pycolmap.Camera.create_from_model_name(
-            number, "PINHOLE", camera.fx, camera.width, camera.height
-        )
-        lens.params = [camera.fx, camera.fy, camera.cx, camera.cy]
-        model.add_camera_with_trivial_rig(lens)
-        pose = pycolmap.Rigid3d(camera.world_to_camera[:3].double().numpy())
-        pose.rotation.normalize()
-        keypoints = Pinhole.of(camera).locate(capture.points[seen])[0].astype(float) + 0.5
-        model.add_image_with_trivial_frame(pycolmap.Image(name, keypoints, number, number), pose)
+        keypoints = Pinhole.of(view.camera).locate(capture.points[seen])[0].astype(float) + 0.5
+        model.image(number).points2D = pycolmap.Point2DList([pycolmap.Point2D(xy) for xy in keypoints])
         for row, point in enumerate(seen.tolist()):
             tracks[point].append(pycolmap.TrackElement(number, row))
     for point, track in tracks.items():
