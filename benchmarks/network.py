@@ -1,8 +1,10 @@
 """The network's speed on 300 photos, and its ablations on steady scenes varied by the simulated camera.
 
     python benchmarks/network.py [SCENE ...] [--weights FILE] [--threads N]
+    python benchmarks/network.py SCENE --paper STEPS
 
 Each SCENE is a folder or workspace of photos that agree. Without one, only the speed is measured.
+`--paper` instead trains that preset on one varied pair of photos, to show that its loss falls.
 """
 
 import argparse
@@ -10,12 +12,14 @@ import resource
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
 import numpy as np
 from chroma3d.core.collection.finding import find_photos
 from chroma3d.core.harmonize.learned import network_grids
+from chroma3d.core.network.architecture import PRESETS
 from chroma3d.core.network.predicting import predict
 from chroma3d.core.network.weights import Weights, read_weights
 from chroma3d.core.photos.thumbnail import Thumbnail, read_thumbnail
@@ -91,12 +95,41 @@ def ablate(scene: Path, weights: Weights, workers: Workers) -> Iterator[tuple[st
         yield f"{label}, colour-corrected", np.mean([psnr(colour_corrected(a, b), b) for a, b in pairs])
 
 
+def overfit_paper(scene: Path, steps: int, threads: int) -> None:
+    import torch
+    from chroma3d.core.network.model import Harmonizer
+    from chroma3d.core.training.gathering import gather
+    from chroma3d.core.training.recipes import RECIPES
+    from chroma3d.core.training.sampling import Sampler
+    from chroma3d.core.training.team import Team
+    from chroma3d.core.training.trainer import Trainer
+
+    torch.manual_seed(0)
+    torch.set_num_threads(threads)
+    architecture = PRESETS["paper"]
+    recipe = replace(RECIPES["paper"], steps=steps, frames=(2, 2), learning_rate=1e-5)
+    sampler = Sampler(gather([scene], [], [], architecture.side).paired, recipe, architecture.side, seed=0)
+    draw = max((sampler[step] for step in range(8)), key=lambda d: torch.dist(*d.pairs(torch.device("cpu"))))
+    trainer = Trainer(Harmonizer(architecture), recipe, Team(torch.device("cpu")))
+    print(f"{sum(parameter.numel() for parameter in trainer.model.parameters()):,} parameters")
+    for step in range(steps):
+        cpu, loss = time.process_time(), trainer.step(draw)["total"]
+        print(f"Step {step + 1}: loss {loss:.4f}, {time.process_time() - cpu:.0f} s of CPU", flush=True)
+    print(f"A peak of {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scenes", nargs="*", type=Path)
     parser.add_argument("--weights")
     parser.add_argument("--threads", type=int, default=available_cores())
+    parser.add_argument("--paper", type=int, metavar="STEPS")
     arguments = parser.parse_args()
+    if arguments.paper:
+        if not arguments.scenes:
+            parser.error("--paper needs a SCENE")
+        overfit_paper(arguments.scenes[0], arguments.paper, arguments.threads)
+        return
     weights, workers = read_weights(arguments.weights), Workers(arguments.threads)
     measure_speed(weights, workers)
     scores = defaultdict(list)

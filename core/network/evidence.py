@@ -19,6 +19,7 @@ QUANTILES = 12
 POOLED_SAMPLES = 2 * QUANTILES + 6  # by brightness, channel by channel, and the ends of the colours' axes
 PATCH_FEATURES = CUES + 22
 FRAME_FEATURES = 3 * 3 * (POOLED_SAMPLES + 1)
+DIFFERENCES = 12  # in brightness and two hues: of shadows, midtones, highlights and the mean
 TONES = 7
 OPPONENTS = np.array([[1 / 3, 1 / 3, 1 / 3], [1, 0, -1], [-0.5, 1, -0.5]], np.float32)
 
@@ -55,6 +56,10 @@ class Evidence:
     tones: np.ndarray  # [F, D, T] each term's strength at each level of the grid
     design: np.ndarray  # [F, 3 R, T]
     wanted: np.ndarray  # [F, 3 R]
+    level: np.ndarray  # [F] the reference's brightness
+    own: np.ndarray  # [F, Q, 6] the frame's patches times its gain, as brightness and hue
+    theirs: np.ndarray  # [F, Q, 6] the reference's patches at the same places
+    differences: np.ndarray  # [F, DIFFERENCES] of the statistics of the frame, as it is, from the reference's
     patch_features: np.ndarray  # [F, Q, PATCH_FEATURES]
     frame_features: np.ndarray  # [F, FRAME_FEATURES]
 
@@ -65,7 +70,8 @@ def gather_evidence(frames: np.ndarray, references: np.ndarray, architecture: Ar
     for scene, reference in zip(frames, references, strict=True):
         picture = np.ascontiguousarray(reference.transpose(1, 2, 0))
         candidates, pooled = Candidates(picture, architecture), _pooled(reference)
-        rows += [_of_frame(frame, candidates, pooled, architecture) for frame in scene]
+        colours = candidates.colours()
+        rows += [_of_frame(frame, candidates, colours, pooled, architecture) for frame in scene]
     return Evidence(*(np.concatenate([getattr(row, f.name) for row in rows]) for f in fields(Evidence)))
 
 
@@ -86,7 +92,11 @@ def _sample_places(architecture: Architecture) -> np.ndarray:
 
 
 def _of_frame(
-    frame: np.ndarray, candidates: Candidates, their_pooled: np.ndarray, architecture: Architecture
+    frame: np.ndarray,
+    candidates: Candidates,
+    their_colours: np.ndarray,
+    their_pooled: np.ndarray,
+    architecture: Architecture,
 ) -> Evidence:
     partners = candidates.partners(np.ascontiguousarray(frame.transpose(1, 2, 0)))
     pooled = _pooled(frame)
@@ -112,11 +122,17 @@ def _of_frame(
         logs(their_pooled, 0.4),
         2 * (logs(their_pooled, their_level) - logs(pooled, level)),
     ]
+    apart = (logs(pooled, 0.4) - logs(their_pooled, 0.4))[:QUANTILES]
+    differences = np.vstack([apart.reshape(3, -1, 3).mean(axis=1), apart[2:-2].mean(axis=0)])
     return Evidence(
         np.array([gain], np.float32),
         tones[None],
         design.reshape(1, -1, TERMS),
         ((theirs - gain * own) @ OPPONENTS.T).reshape(1, -1),
+        np.array([their_level], np.float32),
+        (gain * partners.own @ OPPONENTS.T).reshape(1, -1, 6),
+        (their_colours @ OPPONENTS.T).reshape(1, -1, 6),
+        differences.reshape(1, -1),
         np.concatenate([part.reshape(1, len(mine), -1) for part in patch_features], axis=2),
         np.concatenate(frame_features).reshape(1, -1),
     )

@@ -60,6 +60,12 @@ class Layers:
                 result[part] = (shares @ value[some]) / shares.sum(-1, keepdims=True)
         return result
 
+    def solve(self, design: Array, precision: Array, stiffness: Array, right: Array) -> Array:
+        """x [F, T] of (A' diag(precision) A + diag(stiffness)) x = right, where A is `design` [F, E, T]."""
+        normal = (design * precision[..., None]).swapaxes(1, 2) @ design
+        normal += stiffness[:, None] * np.eye(design.shape[2], dtype=np.float32)
+        return np.linalg.solve(normal, right[..., None])[..., 0]
+
     def mlp(self, x: Array, name: str) -> Array:
         hidden = self.silu(self.linear(self.norm(x, f"{name}/norm"), f"{name}/in"))
         return self.linear(hidden, f"{name}/out")

@@ -1,6 +1,7 @@
 """The network as a torch module: for training, and for predicting on a GPU."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,3 +64,26 @@ class _TorchLayers(Layers):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return functional.scaled_dot_product_attention(query, key, value)
+
+    def solve(self, design: Tensor, precision: Tensor, stiffness: Tensor, right: Tensor) -> Tensor:
+        return _Solve.apply(design, precision, stiffness, right)
+
+
+class _Solve(torch.autograd.Function):
+    """`Layers.solve` for a fixed design. Its gradient takes two thin products, and autograd's a full one."""
+
+    @staticmethod
+    def forward(ctx: Any, design: Tensor, precision: Tensor, stiffness: Tensor, right: Tensor) -> Tensor:
+        # Frame by frame, so that the weighted copy stays in the cache.
+        grams = [(rows * weights[:, None]).T @ rows for rows, weights in zip(design, precision, strict=True)]
+        factors, pivots, _ = torch.linalg.lu_factor_ex(torch.stack(grams) + stiffness.diag_embed())
+        solution = torch.linalg.lu_solve(factors, pivots, right[..., None])[..., 0]
+        ctx.save_for_backward(design, factors, pivots, solution)
+        return solution
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:
+        design, factors, pivots, solution = ctx.saved_tensors
+        adjoint = torch.linalg.lu_solve(factors, pivots, gradient[..., None])[..., 0]
+        both = torch.stack([adjoint, solution], 1) @ design.mT
+        return None, -both[:, 0] * both[:, 1], -adjoint * solution, adjoint

@@ -63,6 +63,10 @@ class Candidates:
         self._near /= self._near.sum(axis=1, keepdims=True)
         self._slack = 0.03**2 + 0.3**2 * apart  # a turn, a zoom or parallax moves far patches differently
 
+    def colours(self) -> np.ndarray:
+        """[Q, 2, 3]: the halves of the reference's own patches."""
+        return _halves(self._reference, self._centres, np.ones(len(self._centres), np.float32), self._window)
+
     def partners(self, frame: np.ndarray) -> Partners:
         """A first search is free. A second one stays near where each patch's neighbours agreed to go."""
         descriptors = _describe(frame, self._centres)

@@ -27,19 +27,20 @@ def predict(
 ) -> Prediction:
     """Grids [N, 12, D, H, W] and confidence [N, 1, D, H, W], for float32 frames [N, 3, S, S] and a reference.
 
-    Groups are interleaved: with three, the first has frames 0, 3, 6 and so on. Each then sees the whole
-    collection and the reference, and no stretch of a sequence differs from the next.
+    Frames are dealt to the groups in a fixed shuffle. Each group then sees the reference and a fair sample of
+    the collection, so no stretch of a sequence, and no camera of a rig, differs from the next.
     """
     architecture = weights.architecture
     run, memory = _on_gpu(weights) if device == "cuda" else _on_cpu(weights)
     group_size = group_size or int(np.clip(memory / 2 / _bytes_per_frame(architecture), 1, MAX_GROUP))
     groups = -(-len(frames) // group_size)
+    shuffled = np.random.default_rng(0).permutation(len(frames))
     shape = (architecture.levels, architecture.columns, architecture.columns)
     result = Prediction(*(np.empty((len(frames), channels, *shape), np.float32) for channels in (12, 1)))
     threads = 1 if architecture.fits else workers.threads  # a fit's matrices are too small to share out
     with threadpool_limits(threads, user_api="blas"), workers.progress(len(frames), "Predicting") as bar:
         for start in range(groups):
-            group = slice(start, None, groups)
+            group = np.sort(shuffled[start::groups])
             grids, confidence = run(frames[None, group], reference[None])
             result.grids[group], result.confidence[group] = grids[0], confidence[0]
             bar.update(len(grids[0]))

@@ -6,8 +6,10 @@ only to learn what to believe. The letters are those of `evidence.py`; J counts 
 
 import numpy as np
 
+from . import materials
 from .architecture import Architecture
 from .evidence import (
+    DIFFERENCES,
     FRAME_FEATURES,
     MATRICES,
     PATCH_FEATURES,
@@ -17,12 +19,15 @@ from .evidence import (
     term_places,
 )
 from .layers import Array, Layers, Shapes, linear_shapes, mlp_shapes, norm_shapes
+from .patches import patch_centres
 
 ROUNDS = 3  # before the encoder, after it, and after the decoder
 PATCH_WIDTH = 32
 # No sample is believed to better than 1% in brightness and 0.4% in hue. That also keeps float32 enough.
 MAX_PRECISION = np.array([1e4, 6e4, 6e4], np.float32)
 OPENING_RATE = 100  # the fit's share starts at 0, so that a new model is the identity, and is soon 1
+ENOUGH_FRAMES = 8  # the most that `small` is trained with; more tell it nothing new about a collection's size
+_WATCHED = 13  # the first terms, which act on a whole frame
 _DECISIONS = 3 * POOLED_SAMPLES + 2 * TERMS + 1
 
 
@@ -31,6 +36,12 @@ def steering_shapes(architecture: Architecture) -> Shapes:
     shapes: Shapes = {"fit/opening": (1,)}
     shapes |= linear_shapes("fit/patches", PATCH_FEATURES, PATCH_WIDTH)
     shapes |= linear_shapes("fit/frame", FRAME_FEATURES, width)
+    shapes |= linear_shapes("fit/differences", 3 * DIFFERENCES + 1, width)
+    shapes |= mlp_shapes("fit/need/head", width, width, 1)
+    for at in (f"fit/{index}" for index in range(1, ROUNDS)):
+        shapes |= linear_shapes(f"{at}/sharpness/head/out", PATCH_WIDTH, materials.AXES)
+        shapes |= linear_shapes(f"{at}/materials", materials.FEATURES, PATCH_WIDTH)
+        shapes |= linear_shapes(f"{at}/kinship/head/out", PATCH_WIDTH, 6)
     for at in (f"fit/{index}" for index in range(ROUNDS)):
         shapes |= norm_shapes(f"{at}/norm", width) | linear_shapes(f"{at}/read", width, 4 * PATCH_WIDTH)
         shapes |= mlp_shapes(f"{at}/patches", PATCH_WIDTH, 2 * PATCH_WIDTH, PATCH_WIDTH)
@@ -39,6 +50,7 @@ def steering_shapes(architecture: Architecture) -> Shapes:
         shapes |= mlp_shapes(f"{at}/prior/head", width, 2 * width, _DECISIONS)
         shapes |= linear_shapes(f"{at}/residuals", 12, PATCH_WIDTH)
         shapes |= linear_shapes(f"{at}/solution", TERMS, width)
+        shapes |= linear_shapes(f"{at}/collection", 3 * _WATCHED + 1, width)
         shapes |= linear_shapes(f"{at}/write", 4 * PATCH_WIDTH, width)
     return shapes
 
@@ -46,15 +58,21 @@ def steering_shapes(architecture: Architecture) -> Shapes:
 class Steering:
     """One forward pass's state: a vector for each patch and each frame, and the latest solution."""
 
-    def __init__(self, layers: Layers, architecture: Architecture, evidence: Evidence) -> None:
-        self._layers, self._architecture = layers, architecture
+    def __init__(self, layers: Layers, architecture: Architecture, evidence: Evidence, scenes: int) -> None:
+        self._layers, self._architecture, self._scenes = layers, architecture, scenes
+        self._unit = layers.from_numpy(evidence.level + 0.05)[:, None, None]
+        self._own, self._theirs = layers.from_numpy(evidence.own), layers.from_numpy(evidence.theirs)
+        self._places = layers.from_numpy(np.tile(patch_centres(architecture), (len(evidence.gain), 1, 1)))
         self._gain, self._tones = layers.from_numpy(evidence.gain), layers.from_numpy(evidence.tones)
         self._design, self._wanted = layers.from_numpy(evidence.design), layers.from_numpy(evidence.wanted)
         features = layers.from_numpy(evidence.patch_features)
         self._support = features[..., :1]
         self._patches = layers.linear(features, "fit/patches")  # [F, Q, PATCH_WIDTH]
         self._frame = layers.linear(layers.from_numpy(evidence.frame_features), "fit/frame")  # [F, C]
+        differences = self._among_frames(layers.from_numpy(evidence.differences))
+        self._frame = self._frame + layers.linear(differences, "fit/differences")
         self._solution: Array = None  # [F, T]
+        self._moved: Array = None  # [F, Q, 6] what it adds to each patch
 
     def round(self, tokens: Array, index: int) -> Array:
         """Solve once more. Tokens [B, N, J, C] come back knowing how that went."""
@@ -62,21 +80,40 @@ class Steering:
         frames, patches = self._patches.shape[:2]
         context = layers.norm(tokens, f"{at}/norm").reshape(frames, -1, tokens.shape[-1])
         self._patches = self._patches + layers.linear(context, f"{at}/read").reshape(self._patches.shape)
+        if index:
+            own, theirs = (self._own + self._moved) / self._unit, self._theirs / self._unit
+            sharpness = layers.linear(self._patches, f"{at}/sharpness/head/out")
+            lack, features = materials.compare_materials(layers, own, theirs, self._places, sharpness)
+            self._patches = self._patches + layers.linear(features, f"{at}/materials")
         self._patches = self._patches + layers.mlp(self._patches, f"{at}/patches")
         pooled = xp.concatenate([context.mean(1), self._patches.mean(1)], axis=1)
         self._frame = self._frame + layers.linear(pooled, f"{at}/pool")
 
         # Before any training, a patch is believed as far as its neighbours moved with it.
         beliefs = layers.linear(self._patches, f"{at}/belief/head/out") + 6 * self._support - 7
-        self._solution = self._solve(beliefs.reshape(frames, -1), layers.mlp(self._frame, f"{at}/prior/head"))
+        matched = self._wanted[:, : 6 * patches].reshape(frames, patches, 6)
+        trust = layers.sigmoid(beliefs)
+        pull = trust * matched
+        if index:
+            kinship = layers.sigmoid(layers.linear(self._patches, f"{at}/kinship/head/out") - 5)
+            trust, pull = trust + kinship, pull + kinship * (self._moved + lack * self._unit)
+        self._solution = self._solve(trust, pull, layers.mlp(self._frame, f"{at}/prior/head"))
 
-        residuals = self._wanted - (self._design @ self._solution[..., None])[..., 0]
-        residuals = residuals[:, : 6 * patches].reshape(frames, patches, 6)
+        self._moved = (self._solution[:, None] @ self._design.swapaxes(1, 2))[:, 0, : 6 * patches]
+        self._moved = self._moved.reshape(matched.shape)
+        residuals = matched - self._moved
         seen = xp.concatenate([xp.tanh(20 * residuals), 0.5 * xp.log(residuals**2 + 2e-5) + 4], axis=2)
         self._patches = self._patches + layers.linear(seen, f"{at}/residuals")
         self._frame = self._frame + layers.linear(xp.tanh(0.5 * self._solution), f"{at}/solution")
+        exposure = 4 * xp.log(self._gain[:, None] * (1 + MATRICES[0, 0, 0] * xp.tanh(self._solution[:, :1])))
+        asked = self._among_frames(xp.concatenate([exposure, self._solution[:, 1:_WATCHED]], axis=1))
+        self._frame = self._frame + layers.linear(asked, f"{at}/collection")
         written = layers.linear(self._patches.reshape(frames, patches // 4, -1), f"{at}/write")
         return tokens + (written + self._frame[:, None]).reshape(tokens.shape)
+
+    def need(self) -> Array:
+        """[F] in 0..1: how much of its correction a frame gets. Photos that agree are best left alone."""
+        return self._layers.sigmoid(3 * self._layers.mlp(self._frame, "fit/need/head")[:, 0] + 3.5)
 
     def change(self) -> Array:
         """[F, 12, D, H W]: the latest solution's grids, less the identity."""
@@ -90,20 +127,35 @@ class Steering:
         exposure = (gain - 1) * layers.from_numpy(np.eye(3, 4, dtype=np.float32).reshape(12, 1))
         return (terms + exposure[..., None]) * layers.xp.tanh(OPENING_RATE * layers.weights["fit/opening"])
 
-    def _solve(self, beliefs: Array, decisions: Array) -> Array:
-        """The likeliest coefficients [F, T], given logits of the patches' precision and a frame's prior."""
-        layers, xp, frames = self._layers, self._layers.xp, len(beliefs)
+    def _among_frames(self, values: Array) -> Array:
+        """[F, 3 K + 1] from [F, K]: how large each is in the frame and in its scene, and from how few frames.
+
+        One odd frame may just show something else. What all frames need says how steady the camera was.
+        """
+        xp = self._layers.xp
+        squares = values.reshape(self._scenes, -1, values.shape[1]) ** 2
+        own = xp.log(squares + 1e-3) / 2 + 1.5
+        typical, mean = own.mean(1)[:, None], xp.log(squares.mean(1)[:, None] + 1e-3) / 2 + 1
+        few = 3 / min(squares.shape[1], ENOUGH_FRAMES) - 1
+        ones = xp.ones_like(own)
+        parts = [own, typical * ones, mean * ones, few * ones[..., :1]]
+        return xp.concatenate(parts, axis=2).reshape(len(values), -1)
+
+    def _solve(self, trust: Array, pull: Array, decisions: Array) -> Array:
+        """The likeliest coefficients [F, T]. `pull` is what patches want times their `trust`: [F, Q, 6]."""
+        layers, xp, frames = self._layers, self._layers.xp, len(trust)
         pooled = 3 * POOLED_SAMPLES
-        logits = xp.concatenate([beliefs, 2 * decisions[:, :pooled] - 5], axis=1)
-        precision = layers.sigmoid(logits).reshape(frames, -1, 3) * layers.from_numpy(MAX_PRECISION)
+        believed = layers.sigmoid(2 * decisions[:, :pooled] - 5)
+        precision, pull = (
+            xp.concatenate([first.reshape(frames, -1), second], axis=1).reshape(frames, -1, 3)
+            * layers.from_numpy(MAX_PRECISION)
+            for first, second in ((trust, believed), (pull, believed * self._wanted[:, -pooled:]))
+        )
         stiffness = xp.exp(1 + 4 * xp.tanh(0.5 * decisions[:, pooled : pooled + TERMS] - 0.25))
         # With nothing in common, a frame is brought only part of the way to the reference's brightness.
         undone = self._gain[:, None] ** -layers.sigmoid(decisions[:, -1:]) - 1
         first = layers.from_numpy(np.eye(1, TERMS, dtype=np.float32) / MATRICES[0, 0, 0])
         mean = 0.5 * decisions[:, pooled + TERMS : -1] + undone * first
 
-        weighted = (self._design * precision.reshape(frames, -1, 1)).swapaxes(1, 2)
-        diagonal = stiffness[:, None] * layers.from_numpy(np.eye(TERMS, dtype=np.float32))
-        right = (precision.reshape(frames, 1, -1) * self._wanted[:, None]) @ self._design
-        right = right.swapaxes(1, 2) + (stiffness * mean)[..., None]
-        return xp.linalg.solve(weighted @ self._design + diagonal, right)[..., 0]
+        right = (pull.reshape(frames, 1, -1) @ self._design)[:, 0] + stiffness * mean
+        return layers.solve(self._design, precision.reshape(frames, -1), stiffness, right)

@@ -12,7 +12,7 @@ from .evidence import gather_evidence
 from .layers import Array, Layers, Shapes, linear_shapes, mlp_shapes, norm_shapes
 from .steering import Steering, steering_shapes
 
-LOG_CONFIDENCE_BOUND = 4.0
+LOG_CONFIDENCE_BOUND = 3.0  # the least expected error is then 0.0025, about what 8 bits hold
 TOUCH_UP = 0.02  # beside a fit the head has little left to do, and at full scale it only adds noise
 
 
@@ -47,7 +47,7 @@ def forward(layers: Layers, architecture: Architecture, frames: Array, reference
     steering = None
     if architecture.fits:
         evidence = gather_evidence(layers.to_numpy(frames), layers.to_numpy(reference), architecture)
-        steering = Steering(layers, architecture, evidence)
+        steering = Steering(layers, architecture, evidence, scenes)
         tokens = steering.round(tokens, 0)
 
     def block(x: Array, name: str, others: Array = None) -> Array:
@@ -74,6 +74,7 @@ def forward(layers: Layers, architecture: Architecture, frames: Array, reference
     change = vertices[:, :, :12]
     if steering:
         change = TOUCH_UP * change + steering.change().reshape(shape)
+        change = change * steering.need().reshape(scenes, count, 1, 1, 1, 1)
     identity = layers.from_numpy(np.eye(3, 4, dtype=np.float32).reshape(12, 1, 1, 1))
     log_confidence = LOG_CONFIDENCE_BOUND * xp.tanh(vertices[:, :, 12:] / LOG_CONFIDENCE_BOUND)
     return Prediction(identity + change, xp.exp(log_confidence))

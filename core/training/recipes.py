@@ -48,8 +48,8 @@ RECIPES = {
         report_every=1000,
     ),
     "small": Recipe(
-        steps=2400,
-        batch=4,
+        steps=3200,
+        batch=3,
         frames=(2, 9),
         learning_rate=3e-3,
         warm_up=0.03,

@@ -1,7 +1,7 @@
 """Views of a made-up scene, from single photos.
 
 Crops of one photo match each other far too well. Real views have parallax, objects seen from another side,
-passers-by, and sometimes nothing in common. Pictures are [h, w, 3] uint8.
+gloss, passers-by, and sometimes nothing in common. Pictures are [h, w, 3] uint8.
 """
 
 from collections.abc import Callable
@@ -11,12 +11,14 @@ import numpy as np
 
 from . import crops
 
-ORBIT_SHARE = 0.35  # of scenes: the same things in view, in shapes that hardly match
-WALK_SHARE = 0.15  # of scenes: most views show other things altogether
+ORBIT_SHARE = 0.4  # of scenes: the same things in view, in shapes that hardly match
+GROUND_SHARE = 0.6  # of orbits: only the floor and an object stay, while the room goes by
+WALK_SHARE = 0.12  # of scenes: most views show other things altogether
 STRANGER_SHARE = 0.75  # of a walk's views
 OBJECT_SHARE = 0.5  # of scenes
 CROWD_SHARE = 0.2  # of scenes: each view has a patch of something else
 MAX_BEND = 0.06  # of the side: the spread of a smooth displacement, which stands for parallax
+MAX_SHEEN = 0.05  # the spread of a smooth gain that belongs to the view, and is not to be corrected
 
 
 def staged_views(
@@ -25,15 +27,20 @@ def staged_views(
     """[count, side, side, 3]. `any_photo` draws a photo at random."""
     kind = random.random()
     orbit, walk = kind < ORBIT_SHARE, kind > 1 - WALK_SHARE
+    grounded = orbit and random.random() < GROUND_SHARE
     backdrop = any_photo()
     quads = _orbit_quads(count, random) if orbit else crops.overlapping_quads(count, random)
+    if grounded:
+        quads = quads * 0.5 + random.uniform(0, 0.5, (count, 1, 2))
     bend = MAX_BEND * random.random() ** (0.5 if orbit else 2)
     views = []
     for quad in crops.reoriented(quads, random):
         photo = any_photo() if walk and random.random() < STRANGER_SHARE else backdrop
         views.append(_bent(photo, quad, bend, side, random))
 
-    if random.random() < OBJECT_SHARE and not walk:
+    if grounded:
+        views = _on_ground(views, any_photo(), bend, random)
+    if (grounded or random.random() < OBJECT_SHARE) and not walk:
         thing = _with_outline(any_photo(), random.uniform(0.15, 0.4), random)
         quads = _orbit_quads(count, random) if orbit else crops.view_quads(count, random)
         views = [
@@ -44,7 +51,30 @@ def staged_views(
         for index, view in enumerate(views):
             patch = _with_outline(cv2.resize(any_photo(), (side, side)), random.uniform(0.05, 0.25), random)
             views[index] = _over(view, np.roll(patch, random.integers(side, size=2), (0, 1)))
-    return np.stack(views)
+    sheen = MAX_SHEEN * random.random() ** (1 if orbit else 3)
+    return np.stack([_with_sheen(view, sheen, random) for view in views])
+
+
+def _on_ground(
+    views: list[np.ndarray], photo: np.ndarray, bend: float, random: np.random.Generator
+) -> list[np.ndarray]:
+    """Part of `photo` as a floor, seen from all round it, below a horizon that rises and tilts."""
+    side, centre, size = len(views[0]), random.uniform(0.3, 0.7, 2), random.uniform(0.15, 0.5)
+    seen = size * np.array([[-1.0, -0.8], [1.0, -0.8], [0.4, 0.5], [-0.4, 0.5]])
+    y, x = (np.indices((side, side)) + 0.5) / side
+    horizon, swing = random.uniform(0.1, 0.6), random.uniform(0.3, np.pi)
+    result = []
+    for view in views:
+        turn = random.uniform(-swing, swing)
+        quad = centre + seen @ np.array([[np.cos(turn), np.sin(turn)], [-np.sin(turn), np.cos(turn)]])
+        below = y > horizon + random.normal(0, 0.12) + random.normal(0, 0.2) * (x - 0.5)
+        result.append(np.where(below[..., None], _bent(photo, quad, bend, side, random), view))
+    return result
+
+
+def _with_sheen(view: np.ndarray, spread: float, random: np.random.Generator) -> np.ndarray:
+    gains = 1 + spread * (random.normal(size=(4, 4, 1)) + 0.2 * random.normal(size=(4, 4, 3)))
+    return cv2.multiply(view, cv2.resize(gains.astype(np.float32), view.shape[:2]), dtype=cv2.CV_8U)
 
 
 def _orbit_quads(count: int, random: np.random.Generator) -> np.ndarray:

@@ -15,8 +15,9 @@ from ..isp.parameters import IspParameters
 from ..isp.presets import Preset
 
 LOOK_SHARE = 0.3  # of scenes
-STEADY_SCENE_SHARE = 0.12  # no frame is varied: the network must learn to leave good photos alone
-STEADY_FRAME_SHARE = 0.04
+STEADY_SCENE_SHARE = 0.15  # no frame is varied: the network must learn to leave good photos alone
+STEADY_FRAME_SHARE = 0.02
+OUTLIER_SCENE_SHARE, OUTLIER_SHARE = 0.07, 0.3  # most frames are steady, which must not excuse the others
 MILD_SHARE = 0.25  # of scenes, for each group of effects
 BRACKETED_SHARE, BRACKET_STOPS = 0.1, 2.5  # of scenes: frames may also be this much overexposed
 FROM_LOOK_SHARE = 0.5  # of scenes: variations start from the look, not from the photos' own colours
@@ -50,6 +51,7 @@ class Variation:
         look_strengths = uniform(scenes, groups) * (torch.arange(groups) < groups - 1)
         strengths = ((uniform(scenes, 1, groups) - _ABSENT_SHARES) / MILD_SHARE).clamp(0, 1)
         steady = (uniform(scenes, 1) < STEADY_SCENE_SHARE) | (uniform(scenes, frames) < STEADY_FRAME_SHARE)
+        steady |= (uniform(scenes, 1) < OUTLIER_SCENE_SHARE) & (uniform(scenes, frames) > OUTLIER_SHARE)
         strengths = (strengths * ~steady[..., None]).flatten(0, 1)
         changes = IspParameters.draw(scenes * frames, generator, preset)
         stops = BRACKET_STOPS * uniform(scenes, frames) * (uniform(scenes, 1) < BRACKETED_SHARE)

@@ -44,6 +44,13 @@ def test_a_change_is_undone(change, matching):
     assert (result.confidence[1] == 1).all() and not result.guessed.any()
 
 
+def test_the_network_leaves_steady_photos_alone_but_not_the_odd_one_out():
+    truth = views_in_a_row(9, step=25)
+    assert min(map(psnr, run(truth, matching=False)[0][1:], truth[1:])) > 38
+    results, _ = run([truth[0], exposed(truth[1], -1), *truth[2:]], matching=False)
+    assert psnr(results[1], truth[1]) > 31
+
+
 @pytest.mark.parametrize("orientation", range(2, 9))
 def test_the_network_sees_photos_upright(orientation):
     truth = views_in_a_row(2, step=30)
@@ -101,7 +108,7 @@ def test_each_method_counts_by_its_confidence():
     grids = np.stack([identity_grid()] * 5)
     errors = np.array([0.001, 0.05, 0.05, 0.3, 0])
     opinion = Opinion(grids, np.ones((5, 1, 2, 2, 2), np.float32), errors)
-    pairs = {(0, 4): 0.002, (1, 4): 0.002, (2, 4): 1, (3, 4): 0.002}
+    pairs = {(0, 4): 1e-4, (1, 4): 1e-4, (2, 4): 1, (3, 4): 1e-4}
     solution = Solution(2 * grids, np.zeros(5, bool), np.zeros(5, int), pairs)
     refined = refine([], 4, opinion, solution)
     sure, barely_matched, well_matched, unsure = refined.grids[:4, 0, 0, 0, 0] - 1

@@ -5,7 +5,8 @@ import pytest
 import torch
 from chroma3d.core.network import layers
 from chroma3d.core.network.architecture import PRESETS
-from chroma3d.core.network.model import Harmonizer
+from chroma3d.core.network.materials import OVERSHOOT, compare_materials
+from chroma3d.core.network.model import Harmonizer, _Solve
 from chroma3d.core.network.predicting import predict
 from chroma3d.core.network.transformer import forward, weight_shapes
 from chroma3d.core.network.weights import read_weights
@@ -75,11 +76,27 @@ def test_frames_see_each_other_but_not_their_order_or_other_scenes(architecture)
     assert not torch.allclose(model(frames[:, :1], reference).grids, grids[:, :1], atol=1e-4)
 
 
+def test_the_solvers_gradient_is_that_of_finite_differences():
+    torch.manual_seed(0)
+    design = torch.randn(2, 7, 3, dtype=torch.float64)
+    inputs = [(torch.rand(2, size, dtype=torch.float64) + 0.1).requires_grad_() for size in (7, 3, 3)]
+    assert torch.autograd.gradcheck(_Solve.apply, (design, *inputs))
+
+
+def test_materials_show_a_cast_whatever_their_amounts():
+    materials = np.array([[0.3, 0.4, 0] * 2, [1.5, -0.3, 0.2] * 2], np.float32)
+    theirs, own = (materials[(np.arange(60) < count).astype(int)][None] for count in (10, 45))
+    cast, zeros = np.array([0.04, -0.02, 0.01] * 2, np.float32), np.zeros((1, 60, 8), np.float32)
+    for shift in (0, 1):
+        lack, _ = compare_materials(layers.Layers({}), own - shift * cast, theirs, zeros[..., :2], zeros)
+        assert np.allclose(lack, shift * OVERSHOOT * cast, atol=1e-3)
+
+
 def test_groups_leave_no_step():
     weights = read_weights()
     frames, reference = (each[0].numpy() for each in pictures(24, weights.architecture.side))
     whole, grouped = (
-        predict(weights, frames, reference, workers=Workers(), group_size=size).grids for size in (None, 8)
+        predict(weights, frames, reference, workers=Workers(), group_size=size).grids for size in (None, 12)
     )
     grey = np.array([0.4, 0.4, 0.4, 1])
     shifts = np.einsum("nijhw,j->nihw", (grouped - whole)[:, :, 6].reshape(24, 3, 4, 8, 8), grey)

@@ -13,6 +13,6 @@ def test_some_scenes_show_one_photo_and_some_show_several():
             np.random.default_rng(seed),
         )
         assert (views.shape, views.dtype) == ((4, 16, 16, 3), np.uint8)
-        assert views.min() >= 10  # no border is filled with black
-        counts.append(len(np.unique(views)))
+        assert views.min() >= 8  # no border is filled with black
+        counts.append(len(np.unique((views / 10).round())))
     assert 0.15 < np.mean(np.array(counts) == 1) < 0.6
