@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -104,8 +106,10 @@ def _inside(root: Path, text: object) -> str | None:
     """The relative path of a file in `root`. It may be a link, as `images/` often is."""
     if not isinstance(text, str):
         return None
-    for base in (os.path.abspath(root), os.path.realpath(root)):  # noqa: PTH100
-        path = Path(os.path.normpath(Path(base, text.replace("\\", "/"))))
+    bases = os.path.abspath(root), os.path.realpath(root)  # noqa: PTH100
+    spellings = text, *(unicodedata.normalize(form, text) for form in ("NFC", "NFD"))  # macOS splits accents
+    for base, spelling in product(dict.fromkeys(bases), dict.fromkeys(spellings)):
+        path = Path(os.path.normpath(Path(base, spelling.replace("\\", "/"))))
         if path.is_relative_to(base) and os.path.isfile(path):  # noqa: PTH113 (a name may be too long)
             return path.relative_to(base).as_posix()
     return None

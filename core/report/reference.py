@@ -27,7 +27,8 @@ def describe_reference(
 ) -> ReferenceCard:
     photo = read_thumbnail(path, side_for(_ALLOWANCE), None, max_pixels)
     (picture,) = embed([upright(in_srgb(photo.rgb, photo.icc_profile), photo.orientation)], _ALLOWANCE)
-    candidates = [photo for photo in ranking if photo.score is not None]
+    by_exposure = not ranking or ranking[0].similarity is None
+    candidates = ranking if by_exposure else [photo for photo in ranking if photo.score is not None]
     return ReferenceCard(name, picture, _reason(ranking, candidates), candidates[: 1 + _RUNNERS_UP])
 
 
@@ -35,20 +36,21 @@ def _reason(ranking: Sequence[PhotoScores], candidates: Sequence[PhotoScores]) -
     if not ranking:
         return "You chose it, with --ref."
     best = ranking[0]
-    if len(candidates) == 1:
-        return "It is the only usable photo."
-    among = count(len(candidates), "candidate") + (
-        f" shortlisted from {len(ranking):,} photos" if len(candidates) < len(ranking) else ""
-    )
+    if len(ranking) == 1:
+        return "It is the only candidate."
+    among = count(len(candidates), "candidate")
+    among += f" shortlisted from {len(ranking):,} photos" if len(candidates) < len(ranking) else ""
     if best.similarity is None:
-        reason = f"It is the best exposed of {among}."
+        reason = f"It is the best exposed of {among}: it has many tones, and few of them clipped."
+        merits = [photo.exposure for photo in candidates]
     else:
         reason = (
             f"It scores highest of {among}. Half of the score is for exposure: many tones, and few of them "
             "clipped. Half is for being typical of the set, as DINOv2 sees it."
         )
-    if any((other.score or 0) > (best.score or 0) for other in candidates):
-        reason += " Photos that score higher have a flaw, and were passed over."
+        merits = [photo.score or 0 for photo in candidates]
+    if max(merits) > merits[0]:
+        reason += " That leaves aside some that score higher, but were passed over for a flaw."
     if best.flaw:
         reason += f" It has a flaw itself ({best.flaw}), but no candidate has a lesser one."
     return reason

@@ -1,7 +1,7 @@
 """The report of `wild3r reconstruct`."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cv2
@@ -67,8 +67,9 @@ def scene_page(
         if photo:
             shown = [_undistorted(in_srgb(photo.rgb, photo.icc_profile), lenses.get(name))]
             if camera := scene.cameras.get(name):
-                rendered = draw(scene.splats, camera.resized(*photo.rgb.shape[1::-1])).rgb8()
-                shown.append(in_srgb(rendered, scene.icc_profile))
+                rendered = draw(scene.splats, camera.resized(*photo.rgb.shape[1::-1]))
+                behind = (1 - rendered.alpha[..., None]) * scene.background
+                shown.append(in_srgb(replace(rendered, rgb=rendered.rgb + behind).rgb8(), scene.icc_profile))
             shown += [] if ignored is None else [_marked(shown[0], ignored)]
             pictures = embed([upright(rgb, photo.orientation) for rgb in shown], shares[name])
         share = None if ignored is None else float(ignored.mean())

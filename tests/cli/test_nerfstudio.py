@@ -103,6 +103,12 @@ def test_no_path_leads_back_to_an_original_unless_a_note_says_so(tmp_path):
     assert_corrected(load(Path("out/rgb/b.jpg")), truth(1))
 
 
+def test_a_name_from_macos_finds_its_photo():
+    photo = save(Path("set/rgb/\u00e9.jpg"), shot(0))
+    write_transforms([{"file_path": "rgb/e\u0301.jpg"}])
+    assert [entry.path for entry in find_photos(Path("set")).photos] == [photo]
+
+
 def test_a_mask_among_the_photos_is_a_mask():
     save(Path("set/images/a.jpg"), shot(0))
     mask = save(Path("set/images/a_mask.png"), WHITE)

@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,7 @@ def test_a_large_collection_shows_its_pictures_only_as_they_are_reached(browser)
     path = save(Path("a.jpg"), shot(0)[:24, :32])
     entries = tuple(Entry(f"{number}.jpg", path) for number in range(2000))
     store = load_store(write_grids(Path("grids"), [entry.name for entry in entries]))
+    store = replace(store, settings={"method": "match", "chroma3d": "0"})
     findings = Findings(matches=[(f"{n}.jpg", f"{n + 1}.jpg", 0.5) for n in range(1999)])
     collection = Collection(Path(), entries, (), None, None, ())
     Path("r.html").write_bytes(harmonized_page(collection, entries[0], store, findings, (), Workers(), 10**6))

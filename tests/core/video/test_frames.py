@@ -89,6 +89,17 @@ def test_frames_are_as_a_player_shows_them(tmp_path, degrees, mirrored):
     assert np.abs(first_frame(video).astype(int) - shown).mean() < 6
 
 
+def test_an_interlaced_frame_is_not_combed(tmp_path):
+    combed = np.full((32, 32, 3), 40, np.uint8)
+    combed[1::2] = 200
+    flags = {"flags": "+ildct+ilme", "qmax": "2"}
+    video = write_video(
+        tmp_path / "a.ts", [combed] * 3, codec="mpeg2video", prepare=lambda s: s.options.update(flags)
+    )
+    frame = first_frame(video)
+    assert frame.shape == (32, 32, 3) and frame.std() < 5
+
+
 def test_wide_pixels_become_square(tmp_path):
     video = write_video(tmp_path / "a.mp4", [view_at(0, 48, 32)], sample_aspect_ratio=Fraction(4, 3))
     assert first_frame(video).shape == (32, 64, 3)
@@ -130,8 +141,8 @@ def test_a_whole_video_is_read_and_one_with_a_piece_missing_is_refused(tmp_path,
     video = write_video(tmp_path / f"a: é{suffix}", map(view_at, range(0, 400, 8)), codec=codec)
     assert picked(video, 99) == list(range(50))
     content = video.read_bytes()
-    half = len(content) // 2
-    video.write_bytes(content[:half] + content[half + 3000 :] if suffix == ".ts" else content[:half])
+    cut = len(content) // 3
+    video.write_bytes(content[:cut] + content[cut + 3000 :] if suffix == ".ts" else content[:cut])
     with pytest.raises(InputError, match=rf"a: é\{suffix}: .*(damaged|cut short)"):
         find_photos(video)
 
