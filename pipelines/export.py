@@ -18,7 +18,8 @@ from ..core.render.viewpoints import Viewpoints, gather_viewpoints
 from ..core.running.threads import thread_limit
 from ..core.scene.layout import Layout
 from ..core.scene.moving import Move
-from ..core.scene.ply import NO_SHIFT, write_ply
+from ..core.scene.ply import write_ply
+from ..core.scene.remarks import ZERO, Remarks
 from ..core.scene.store import Scene, read_scene
 from ..kernels.rasterize.render import choose_backend
 from .relighting import NOT_FOUND, Look, find_reference, in_the_look_of, scene_inputs
@@ -87,7 +88,11 @@ def export_scene(
         if format in _SURFACES and not known.chosen:
             notes.append(f"{source}: has no cameras, so they were guessed; --cameras gives a better surface")
         if any(loaded.shift) and format != "html" and not settings.upright:
-            notes.append("add {} {} {} to the file's positions to get your own frame's".format(*loaded.shift))
+            notes.append(
+                "the scene is shifted: add {} {} {} to get a position in your frame".format(*loaded.shift)
+            )
+        if any(loaded.background) and format in ("ply", "splat", "spz"):
+            notes.append("set your viewer's background to RGB {:g} {:g} {:g}".format(*loaded.background))
 
         loaded = replace(loaded, splats=loaded.splats.map(lambda rows: rows.to(device)))
         files, failures = [], []
@@ -148,7 +153,7 @@ def _write(target: Path, format: Format, scene: Scene, known: Viewpoints, settin
     """Returns the file's scale."""
     views = [view.camera for view in known.chosen.values()] or known.overview
     layout = Layout.of(scene.splats, views, scene.up)
-    move, shift = (Move.upright(layout, views[0]), NO_SHIFT) if settings.upright else (Move(), scene.shift)
+    move, shift = (Move.upright(layout, views[0]), ZERO) if settings.upright else (Move(), scene.shift)
     scale = 1.0
     if format in _SURFACES:
         if not (surface := fuse_surface(scene.splats, views, layout, settings.workers())):
@@ -162,13 +167,16 @@ def _write(target: Path, format: Format, scene: Scene, known: Viewpoints, settin
     elif format == "html":
         from ..core.viewer.page import offline_page
 
-        write_atomically(target, offline_page(scene.splats, views[0], layout))
+        write_atomically(target, offline_page(scene.splats, views[0], layout, scene.background))
     elif format == "spz":
         splats, scale = fitted_to_spz(move.splats(scene.splats), move.points(layout.middle), layout.size())
         write_atomically(target, encode_spz(splats))
     elif format == "splat":
         write_atomically(target, encode_splat(move.splats(scene.splats)))
     else:
+        remarks = Remarks(shift, move.rotation @ layout.up, scene.background, move.camera(views[0]))
         with atomic_file(target) as staged:
-            write_ply(staged, move.splats(scene.splats), shift)
+            write_ply(
+                staged, move.splats(scene.splats), remarks if known.chosen or scene.home else Remarks(shift)
+            )
     return scale

@@ -153,9 +153,11 @@ def _write(
         if depth.get(name) in missing:
             output.write(output.folder / depth[name], encode_depth(picture.depth()))
         if as_video:
-            return picture.rgb8()
+            return picture.rgb8(scene.background)
         if colour[name] in missing:
-            output.write(output.folder / colour[name], encode_png(picture.rgb8(), scene.icc_profile))
+            output.write(
+                output.folder / colour[name], encode_png(picture.rgb8(scene.background), scene.icc_profile)
+            )
         return None
 
     workers = settings.workers()

@@ -74,7 +74,7 @@ def view_scene(
             notes.append(f"--host {settings.host}: whoever can reach this port sees the scene and its photos")
 
         exhibit = _exhibit(source, loaded, known, found, settings)
-        exhibit.stage.prepare(server, exhibit.stage.shot(exhibit.first))
+        exhibit.stage.prepare(server, exhibit.stage.shot(exhibit.first), loaded.background)
         server.gui.set_panel_label(exhibit.name)
 
         @server.on_client_connect
@@ -134,12 +134,13 @@ def _exhibit(
             photo = read_thumbnail(photos[names[shown]].path, _PICTURE_SIDE, None, settings.max_pixels)
             return (255 * photo.unit_rgb()).round().astype(np.uint8)
         with working:
-            return draw(scene.splats, with_long_side(known.chosen[names[shown]].camera, _PICTURE_SIDE)).rgb8()
+            camera = with_long_side(known.chosen[names[shown]].camera, _PICTURE_SIDE)
+            return draw(scene.splats, camera).rgb8(scene.background)
 
     return Exhibit(
         name=_printable(source.resolve().name if source.is_dir() else source.stem),
         splats=scene.splats,
-        shift=scene.shift,
+        remarks=scene.remarks(),
         stage=Stage(Layout.of(scene.splats, views, scene.up)),
         first=views[0],
         cameras={shown: known.chosen[name].camera for shown, name in names.items()},

@@ -15,7 +15,7 @@ from ..looks.sky import find_sky
 from ..render.drawing import with_long_side
 from ..render.path import spread_order
 from ..scene.layout import Layout
-from ..scene.ply import Shift, shift_comments
+from ..scene.remarks import Remarks, Triple
 from ..workers import Workers
 from .scans import Scan, scan
 
@@ -61,7 +61,7 @@ def fuse_surface(splats: Splats, views: Sequence[Camera], layout: Layout, worker
     return Surface(np.array(mesh.vertices), np.array(mesh.vertex_normals), colours, np.array(mesh.triangles))
 
 
-def write_surface(path: Path, surface: Surface, shift: Shift, *, with_triangles: bool) -> None:
+def write_surface(path: Path, surface: Surface, shift: Triple, *, with_triangles: bool) -> None:
     """As a binary PLY."""
     columns = [*surface.positions.T, *surface.normals.T, *surface.colours.T]
     fields = [(name, "<f4") for name in ("x", "y", "z", "nx", "ny", "nz")]
@@ -73,7 +73,7 @@ def write_surface(path: Path, surface: Surface, shift: Shift, *, with_triangles:
         elements.append(
             plyfile.PlyElement.describe(np.empty(len(faces), [("vertex_indices", "i4", 3)]), "face")
         )
-    header = plyfile.PlyData(elements, byte_order="<", comments=shift_comments(shift)).header
+    header = plyfile.PlyData(elements, byte_order="<", comments=Remarks(shift).comments()).header
     # plyfile would write the faces one by one, which takes a minute.
     path.write_bytes(header.encode() + b"\n" + vertices.tobytes() + faces.tobytes())
 

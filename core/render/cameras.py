@@ -11,7 +11,7 @@ from ..collection.walking import natural_key, portable_name
 from ..colmap.model import read_model
 from ..colmap.workspace import MODEL_FILES
 from ..errors import InputError
-from ..scene.ply import Shift
+from ..scene.remarks import Triple
 from ..wording import count
 from .drawing import Viewpoint
 
@@ -32,7 +32,7 @@ def find_model(path: Path) -> tuple[Path, pycolmap.Reconstruction, list[str]]:
     raise InputError(f"{path}: holds no COLMAP model (cameras, images and points3D, as .bin or .txt)")
 
 
-def viewpoints_of(model: pycolmap.Reconstruction, folder: Path, shift: Shift) -> dict[str, Viewpoint]:
+def viewpoints_of(model: pycolmap.Reconstruction, folder: Path, shift: Triple) -> dict[str, Viewpoint]:
     """By the images' names, in natural order. `folder` is for messages.
 
     A shifted scene lies near the origin. So do the cameras of its own `sparse/0`, which must not move again.

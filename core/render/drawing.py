@@ -1,6 +1,6 @@
 """A scene's picture through a pinhole, or through any of COLMAP's lenses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -37,8 +37,13 @@ class Picture:
     alpha: np.ndarray  # [h, w]
     weighted_depth: np.ndarray  # [h, w]: depth times alpha
 
-    def rgb8(self) -> np.ndarray:
-        return (np.clip(self.rgb, 0, 1) * 255 + 0.5).astype(np.uint8)
+    def rgb8(self, background: Sequence[float] = (0, 0, 0)) -> np.ndarray:
+        rgb = (
+            self.rgb + (1 - self.alpha[..., None]) * np.array(background, np.float32)
+            if any(background)
+            else self.rgb
+        )
+        return (np.clip(rgb, 0, 1) * 255 + 0.5).astype(np.uint8)
 
     def depth(self) -> np.ndarray:
         """[h, w] float32, zero where the pixel is mostly empty."""

@@ -1,9 +1,12 @@
 """Views for a PLY that comes with none: round a thing, or to and fro before a wall."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from ...kernels.rasterize.inputs import Camera
+from ..scene.layout import poses_of, upright_turns, viewing_distance
 
 _UP = np.array([0.0, -1.0, 0.0])  # COLMAP's frames are about so, and viewers assume it
 _WIDTH, _HEIGHT, _FOCAL = 640, 480, 560.0
@@ -37,6 +40,19 @@ def framing_views(points: np.ndarray) -> list[Camera]:
     else:
         eyes = _STAND_BACK * radius * _orbit(up)
     return [_looking(centre + eye, centre, up) for eye in eyes]
+
+
+def views_about(home: Camera, points: np.ndarray, up: np.ndarray | None) -> list[Camera]:
+    """`home`, and then cameras that sway about it and look at its share of the [P, 3] points."""
+    rotations, (eye,) = poses_of([home])
+    _, down, forward = upright_turns(rotations, up)[0] @ rotations[0]
+    target = eye + viewing_distance(points, eye[None]) * forward
+    up = -down if up is None or abs(_unit(up) @ forward) > 0.95 else _unit(up)
+    upright = abs(down @ rotations[0, 1]) > 0.5
+    width, height = (home.width, home.height) if upright else (home.height, home.width)
+    lens = Camera(home.world_to_camera, home.fx, home.fx, width / 2, height / 2, width, height)
+    poses = [_looking(target + offset, target, up).world_to_camera for offset in _sway(eye - target, up)[1:]]
+    return [home, *(replace(lens, world_to_camera=pose) for pose in poses)]
 
 
 def _orbit(up: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from ..scene.layout import poses_of, subject_points, upright_turns, viewing_dist
 from ..scene.store import Scene
 from ..wording import count, first_few
 from .drawing import Viewpoint
-from .framing import framing_views
+from .framing import framing_views, views_about
 
 _PATH_SIDE = 960
 
@@ -35,7 +35,10 @@ class Viewpoints:
     @cached_property
     def overview(self) -> list[Camera]:
         """At least one camera; together they show the scene."""
-        return _cameras(self.own or self.given) or framing_views(subject_points(self.scene.splats))
+        if cameras := _cameras(self.own or self.given):
+            return cameras
+        points, home = subject_points(self.scene.splats), self.scene.home
+        return views_about(home, points, self.scene.up) if home else framing_views(points)
 
     def named(self, name: str) -> Viewpoint:
         for known in (self.given, self.own):

@@ -33,6 +33,12 @@ class Move:
         """[..., 3]."""
         return self.scale * (positions - self.origin) @ self.rotation.T
 
+    def camera(self, camera: Camera) -> Camera:
+        pose = np.eye(4)
+        pose[:3, :3] = camera.world_to_camera[:3, :3].numpy() @ self.rotation.T
+        pose[:3, 3] = -pose[:3, :3] @ self.points(camera.centre().numpy())
+        return replace(camera, world_to_camera=torch.from_numpy(pose).float())
+
     def splats(self, splats: Splats) -> Splats:
         splats = splats.map(torch.Tensor.cpu)
         means = torch.from_numpy(self.points(splats.means.numpy())).float()

@@ -3,6 +3,7 @@
 import io
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +14,13 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from ...kernels.rasterize.inputs import Splats
 from ..errors import InputError
 from ..wording import first_few
-
-Shift = tuple[float, float, float]  # a position in the scene = that in the user's frame - shift
-NO_SHIFT: Shift = (0.0, 0.0, 0.0)
+from .remarks import Remarks
 
 _POSITION, _NORMAL = ["x", "y", "z"], ["nx", "ny", "nz"]
 _DC = [f"f_dc_{index}" for index in range(3)]
 _SCALE = [f"scale_{index}" for index in range(3)]
 _ROTATION = [f"rot_{index}" for index in range(4)]
 _REST_SIZES = (0, 3, 8, 15, 24)  # coefficients per channel, for degree 0 to 4
-_SHIFT_COMMENT = "chroma3d shift "
 _HEADER = re.compile(rb"ply\s.*?[\r\n]end_header[ \t]*\r?\n", re.DOTALL)
 _LONGEST_HEADER = 2**20
 _SATURATED_LOGIT = 20.0  # editors write an opacity of exactly 1 as infinity
@@ -30,7 +28,7 @@ _FLAT_LOG_SCALE = -20.0
 _FAR_FROM_ORIGIN = 1e4  # beyond this, float32 is coarser than a millimetre
 
 
-def write_ply(path: Path, splats: Splats, shift: Shift = NO_SHIFT) -> None:
+def write_ply(path: Path, splats: Splats, remarks: Remarks | None = None) -> None:
     """Always with 45 higher harmonics and with normals, in the original's order: some viewers need that."""
     splats = splats.map(lambda tensor: tensor.detach().cpu())
     rest = torch.nn.functional.pad(splats.sh_rest, (0, 0, 0, 15 - splats.sh_rest.shape[1]))
@@ -45,15 +43,12 @@ def write_ply(path: Path, splats: Splats, shift: Shift = NO_SHIFT) -> None:
     ]
     names = [*_POSITION, *_NORMAL, *_DC, *_rest_names(15), "opacity", *_SCALE, *_ROTATION]
     rows = torch.cat(columns, dim=1).numpy().view([(name, np.float32) for name in names])[:, 0]
-    vertices = plyfile.PlyElement.describe(rows, "vertex")
-    plyfile.PlyData([vertices], byte_order="<", comments=shift_comments(shift)).write(path)
+    # The comments follow the element's line, because the original's viewer takes that to be the third.
+    vertices = plyfile.PlyElement.describe(rows, "vertex", comments=remarks.comments() if remarks else [])
+    plyfile.PlyData([vertices], byte_order="<").write(path)
 
 
-def shift_comments(shift: Shift) -> list[str]:
-    return [_SHIFT_COMMENT + " ".join(repr(float(value)) for value in shift)] if any(shift) else []
-
-
-def read_ply(path: Path) -> tuple[Splats, Shift]:
+def read_ply(path: Path) -> tuple[Splats, Remarks]:
     """Any trainer's Gaussians. Harmonics end at the last degree that is used, and at 3."""
     rows, comments = _read_vertices(path)
 
@@ -79,8 +74,10 @@ def read_ply(path: Path) -> tuple[Splats, Shift]:
         table(["opacity"])[:, 0], nan=np.nan, posinf=_SATURATED_LOGIT, neginf=-_SATURATED_LOGIT
     )
     arrays = means, table(_ROTATION), log_scales, opacity_logits, table(_DC), rest[:, :used].copy()
-    x, y, z = (_recorded_shift(path, comments) + moved).tolist()
-    return Splats(*map(torch.from_numpy, arrays)), (x, y, z)
+    remarks = Remarks.parse(comments, path)
+    if moved.any():
+        remarks = replace(remarks, shift=tuple((remarks.shift + moved).tolist()), view=None)
+    return Splats(*map(torch.from_numpy, arrays)), remarks
 
 
 def usable(splats: Splats) -> torch.Tensor:
@@ -128,7 +125,7 @@ def _read_vertices(path: Path) -> tuple[np.ndarray, list[str]]:
         raise InputError(f"{path}: is a compressed PLY; export it as an uncompressed one")
     if "vertex" not in ply:
         raise InputError(f"{path}: holds no Gaussians (it has no vertex element)")
-    return ply["vertex"].data, ply.comments
+    return ply["vertex"].data, [*ply.comments, *ply["vertex"].comments]
 
 
 def _check_properties(path: Path, rows: np.ndarray) -> int:
@@ -144,16 +141,6 @@ def _check_properties(path: Path, rows: np.ndarray) -> int:
     if missing := [name for name in needed if name not in numbers]:
         raise InputError(f"{path}: not a standard Gaussian-splat PLY: it lacks {first_few(missing)}")
     return rest_size
-
-
-def _recorded_shift(path: Path, comments: list[str]) -> np.ndarray:
-    for comment in comments:
-        if comment.startswith(_SHIFT_COMMENT):
-            try:
-                return np.asarray_chkfinite(comment.removeprefix(_SHIFT_COMMENT).split(), float).reshape(3)
-            except ValueError as error:
-                raise InputError(f"{path}: damaged (the comment `{comment}` needs three numbers)") from error
-    return np.zeros(3)
 
 
 def _rounded_centre(positions: np.ndarray) -> np.ndarray:

@@ -19,7 +19,8 @@ from ..photos.photo import Photo
 from ..photos.writing import encode_photo
 from ..wording import count
 from .manifest import LeftOut, Manifest, Reference, ViewRecord, read_manifest
-from .ply import NO_SHIFT, Shift, read_ply, seems_activated, usable, write_ply
+from .ply import read_ply, seems_activated, usable, write_ply
+from .remarks import ZERO, Remarks, Triple
 
 PLY, MANIFEST, LOOKS = "scene.ply", "manifest.json", "looks.safetensors"
 SPARSE, MASKS = "sparse/0", "masks"
@@ -34,16 +35,21 @@ class Scene:
     looks: torch.Tensor  # [V, 4 + K, 3], in the order of `cameras`; [0, 4, 3] if they are not known
     cameras: Mapping[str, Camera] = field(default_factory=dict)  # by the photos' names
     reference: str | None = None  # a key of `cameras` if the reference is a view; otherwise its file's name
-    shift: Shift = NO_SHIFT
+    shift: Triple = ZERO
     settings: Mapping[str, Any] = field(default_factory=dict)  # anything that JSON can hold
     left_out: Mapping[str, str] = field(default_factory=dict)  # photos' names, to the reasons
     icc_profile: bytes | None = None  # the reference's
     up: np.ndarray | None = None  # [3], of length 1; None if only the cameras tell
-    background: tuple[float, float, float] = (0.0, 0.0, 0.0)  # what it is meant to be drawn over
+    background: Triple = ZERO  # what it is meant to be drawn over
+    home: Camera | None = None  # the view that a lone PLY records
 
     @classmethod
-    def of_splats(cls, splats: Splats, shift: Shift = NO_SHIFT) -> "Scene":
+    def of_splats(cls, splats: Splats, shift: Triple = ZERO) -> "Scene":
         return cls(splats, torch.zeros(len(splats), 0), torch.zeros(0, 4, 3), shift=shift)
+
+    def remarks(self) -> Remarks:
+        first = next(iter(self.cameras.values()), self.home)
+        return Remarks(self.shift, self.up, self.background, self.cameras.get(self.reference or "", first))
 
 
 def write_scene(scene: Scene, output: Output, transients: Mapping[str, np.ndarray] | None = None) -> None:
@@ -55,7 +61,7 @@ def write_scene(scene: Scene, output: Output, transients: Mapping[str, np.ndarra
 
     splats = scene.splats.map(lambda tensor: tensor.detach().cpu())
     with output.stage(output.folder / PLY) as staged:
-        write_ply(staged, splats, scene.shift)
+        write_ply(staged, splats, scene.remarks())
     for name, content in encode_sparse(scene.cameras, splats).items():
         output.write(output.folder / SPARSE / name, content)
     for name, ignored in (transients or {}).items():
@@ -94,7 +100,10 @@ def read_scene(path: Path) -> tuple[Scene, list[str]]:
             f"{path}: holds no {PLY}; name a folder that `wild3r reconstruct` wrote, or a PLY file"
         )
     manifest = read_manifest(path / MANIFEST) if path.is_dir() and (path / MANIFEST).exists() else None
-    scene = Scene.of_splats(*read_ply(ply))
+    splats, told = read_ply(ply)
+    scene = replace(
+        Scene.of_splats(splats, told.shift), up=told.up, background=told.background, home=told.view
+    )
     notes: list[str] = []
     if manifest:
         scene, notes = _with_manifest(scene, manifest, path)

@@ -2,6 +2,7 @@
 
 from ...kernels.rasterize.inputs import Camera, Splats
 from ..scene.layout import Layout
+from ..scene.remarks import Triple
 from .server import LOOPBACK, open_server
 from .stage import Stage
 
@@ -17,11 +18,11 @@ window.Worker = class extends Worker {
 </script>"""
 
 
-def offline_page(splats: Splats, first: Camera, layout: Layout) -> bytes:
+def offline_page(splats: Splats, first: Camera, layout: Layout, background: Triple) -> bytes:
     stage = Stage(layout)
     gaussians = stage.gaussians(splats, first)
     with open_server(LOOPBACK, 0) as server:  # viser records only through a server
-        stage.prepare(server, stage.shot(first))
+        stage.prepare(server, stage.shot(first), background)
         server.scene.add_gaussian_splats("/scene", **gaussians)
         recording = server.get_scene_serializer()
     return recording.as_html(dark_mode=True).replace("</head>", _WITHOUT_BLOB_WORKERS + "</head>", 1).encode()

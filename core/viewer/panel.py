@@ -14,7 +14,8 @@ import numpy as np
 
 from ...kernels.rasterize.inputs import Camera, Splats
 from ..errors import Chroma3dError
-from ..scene.ply import Shift, write_ply
+from ..scene.ply import write_ply
+from ..scene.remarks import Remarks
 from .stage import DISTANCE, Stage
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _FRUSTUM_COLOUR = (255, 190, 60)
 _ORBIT, _FLY = "Orbit", "Fly"
 _PIVOT_AHEAD = {_ORBIT: DISTANCE, _FLY: DISTANCE / 100}
 _ORIGINAL = "Original"
-_HELP = "Drag to turn, right-drag to pan, scroll to zoom. **W A S D** move, **Q E** go down and up."
+_HELP = "Drag to turn, right-drag to pan, scroll to zoom. **WASD** move; **Q** and **E** go down and up."
 
 Relit = tuple[Splats, str | None]  # with a note for the user
 
@@ -36,7 +37,7 @@ class Exhibit:
 
     name: str
     splats: Splats
-    shift: Shift
+    remarks: Remarks
     stage: Stage
     first: Camera
     cameras: Mapping[str, Camera]  # by their photos' names; may be empty
@@ -167,6 +168,6 @@ class Panel:
         """As a download, so that a page can never write to the server's disk."""
         look = "" if self._splats is self._exhibit.splats else f"-{PurePosixPath(self._look.value).stem}"
         with tempfile.TemporaryDirectory() as scratch:
-            write_ply(path := Path(scratch, "look.ply"), self._splats, self._exhibit.shift)
+            write_ply(path := Path(scratch, "look.ply"), self._splats, self._exhibit.remarks)
             content = path.read_bytes()
         self._client.send_file_download(f"{self._exhibit.name}{look}.ply", content, save_immediately=True)

@@ -12,6 +12,7 @@ from ...kernels.rasterize.twin import _rotations, colours
 from ..export.splat import to_bytes
 from ..scene.layout import Layout, poses_of, upright_turns
 from ..scene.moving import Move, drawn_in
+from ..scene.remarks import Triple
 
 if TYPE_CHECKING:
     import viser
@@ -76,10 +77,10 @@ class Stage:
             turns=round(np.arctan2(turn[0, 1], turn[0, 0]) / (np.pi / 2)),
         )
 
-    def prepare(self, server: "viser.ViserServer", first: Shot) -> None:
-        """A black, empty page that opens at `first`."""
+    def prepare(self, server: "viser.ViserServer", first: Shot, background: Triple) -> None:
+        """An empty page that opens at `first`."""
         server.gui.configure_theme(dark_mode=True, show_logo=False, show_share_button=False)
-        server.scene.set_background_image(np.zeros((1, 1, 3), np.uint8), format="png")
+        server.scene.set_background_image(to_bytes(255 * torch.tensor([[background]])), format="png")
         server.scene.configure_default_lights(enabled=False, cast_shadow=False)
         camera = server.initial_camera
         camera.position, camera.look_at, camera.up = first.position, first.look_at, first.up

@@ -6,6 +6,7 @@ import pytest
 import torch
 from chroma3d.core.errors import InputError
 from chroma3d.core.scene.ply import read_ply, write_ply
+from chroma3d.core.scene.remarks import Remarks
 from chroma3d.core.scene.store import read_scene
 from rendering import random_splats
 
@@ -31,10 +32,10 @@ def by_hand(path, rows, form="binary_little_endian", kind="float", newline="\n",
 @pytest.mark.parametrize("rest", [0, 3, 8, 15])
 def test_gaussians_come_back_as_they_were_written(tmp_path, rest):
     splats = random_splats(rest=rest)
-    write_ply(tmp_path / "a.ply", splats, (500_000.25, -4e6, 0.0))
-    again, shift = read_ply(tmp_path / "a.ply")
+    write_ply(tmp_path / "a.ply", splats, Remarks((500_000.25, -4e6, 0.0)))
+    again, remarks = read_ply(tmp_path / "a.ply")
     torch.testing.assert_close(astuple(again), astuple(splats))
-    assert shift == (500_000.25, -4e6, 0.0)
+    assert remarks.shift == (500_000.25, -4e6, 0.0)
 
 
 def test_the_file_has_the_original_layout_with_nothing_activated(tmp_path):
@@ -70,12 +71,12 @@ def test_the_file_has_the_original_layout_with_nothing_activated(tmp_path):
 @pytest.mark.parametrize("form", ["ascii", "binary_little_endian", "binary_big_endian"])
 def test_other_trainers_spellings_and_orders_read_alike(tmp_path, form, kind, newline):
     row = dict(sorted((ONE | {f"f_rest_{i}": i for i in range(24)} | {"filter_3D": 9}).items()))
-    splats, shift = read_ply(by_hand(tmp_path / "a.ply", [row], form, kind, newline))
+    splats, remarks = read_ply(by_hand(tmp_path / "a.ply", [row], form, kind, newline))
     assert [field.tolist() for field in astuple(splats)[:5]] == [
         [[1, 2, 3]], [[2, 0, 1, 0]], [[-1, -2, -3]], [-1.5], [[0.25, 0.5, 0.75]],
     ]  # fmt: skip
     assert splats.sh_rest[0].T.flatten().tolist() == list(range(24))
-    assert shift == (0, 0, 0)
+    assert remarks.shift == (0, 0, 0)
 
 
 @pytest.mark.parametrize("form", ["ascii", "binary_little_endian"])
@@ -100,8 +101,8 @@ def test_surfels_are_flat_gaussians(tmp_path):
 
 def test_map_coordinates_in_doubles_keep_their_millimetres(tmp_path):
     rows = [ONE | {"x": 512_345.001, "y": 4_100_000.002}, ONE | {"x": 512_346.004, "y": 4_100_001.0}]
-    splats, shift = read_ply(by_hand(tmp_path / "a.ply", rows, kind="double"))
-    positions = splats.means.double().numpy() + shift
+    splats, remarks = read_ply(by_hand(tmp_path / "a.ply", rows, kind="double"))
+    positions = splats.means.double().numpy() + remarks.shift
     np.testing.assert_allclose(positions, [[r["x"], r["y"], 3] for r in rows], rtol=0, atol=1e-5)
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -38,7 +39,10 @@ def test_version_1_stays_readable():
 
 def test_writing_gives_version_1_again(tmp_path):
     again = saved(read_scene(VERSION_1)[0], tmp_path / "again")
-    assert (again / "scene.ply").read_bytes() == (VERSION_1 / "scene.ply").read_bytes()
+    ours, stored = (
+        re.sub(rb"comment .*\n", b"", (at / "scene.ply").read_bytes()) for at in (again, VERSION_1)
+    )
+    assert ours == stored
     assert json.loads((again / "manifest.json").read_text()) == json.loads(
         (VERSION_1 / "manifest.json").read_text()
     )

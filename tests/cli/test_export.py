@@ -1,0 +1,138 @@
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from chroma3d.core.render.drawing import draw
+from chroma3d.core.scene.moving import Move
+from chroma3d.core.scene.store import Scene, read_scene
+from exporting import exported, read_spz, refusal, wild3r
+from PIL import Image
+from rendering import at_dusk, dots, psnr, saved, square_scene, write_cameras
+from scipy.spatial.transform import Rotation
+from shoots import snapshot
+from splat_scenes import facing_camera
+
+CAMERA = square_scene().cameras["view-01.jpg"]
+
+
+@pytest.fixture(scope="module")
+def scene(tmp_path_factory):
+    return saved(square_scene(), tmp_path_factory.mktemp("export") / "scene")
+
+
+def picture_of(path):
+    return draw(read_scene(path)[0].splats, CAMERA).rgb8()
+
+
+def test_export_reload_and_render_agree(scene, tmp_path):
+    before, truth = snapshot(scene), picture_of(scene)
+    for name in ("a.ply", "a.SPZ", "a.splat"):
+        result = exported(scene, "--out", tmp_path / name)
+        assert (result["format"], result["notes"]) == (name[2:].lower(), [])
+    assert psnr(picture_of(tmp_path / "a.ply"), truth) > 60
+    spz = Move(rotation=np.diag([1.0, -1, -1])).splats(read_spz((tmp_path / "a.SPZ").read_bytes()))
+    assert psnr(draw(spz, CAMERA).rgb8(), truth) > 38
+    assert (tmp_path / "a.splat").stat().st_size == 32 * len(spz)
+    assert snapshot(scene) == before
+
+
+def test_each_reference_gives_a_baked_file_and_a_bad_one_stops_no_other(scene, tmp_path):
+    looks = {
+        "a/light.jpg": draw(at_dusk(square_scene()), CAMERA).rgb8(),
+        "b/Light.jpg": picture_of(scene) // 2,
+    }
+    for name, rgb in looks.items():
+        (tmp_path / name).parent.mkdir()
+        Image.fromarray(rgb).save(tmp_path / name, quality=97)
+    Image.new("RGBA", (40, 30)).save(tmp_path / "clear.png")
+    refs = [word for name in ("clear.png", *looks) for word in ("--ref", tmp_path / name)]
+    result = exported(scene, "--out", tmp_path / "out/x.ply", *refs, expect=1)
+    assert [failure["name"] for failure in result["failures"]] == ["clear.png"]
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"x-light.ply", "x-Light-2.ply"}
+    for file, rgb in zip(result["files"], looks.values(), strict=True):
+        assert file["look"] == "located" and psnr(picture_of(tmp_path / file["path"]), rgb) > 30
+
+
+def test_upright_stands_a_scene_up_and_keeps_its_view(tmp_path):
+    tilt = Move(np.array([40.0, 0, 9]), Rotation.from_rotvec([2, 0.5, 0]).as_matrix())
+    lying = replace(
+        Scene.of_splats(tilt.splats(square_scene().splats), (5e5, 4e6, 0)), cameras={"a": tilt.camera(CAMERA)}
+    )
+    folder = saved(lying, tmp_path / "scene")
+    assert "add 500000.0 4000000.0 0.0" in exported(folder, "--out", tmp_path / "kept.ply")["notes"][0]
+    assert read_scene(tmp_path / "kept.ply")[0].shift == lying.shift
+    exported(folder, "--out", tmp_path / "up.ply", "--upright")
+    stood, _ = read_scene(tmp_path / "up.ply")
+    assert stood.up == pytest.approx([0, -1, 0], abs=1e-6) and not any(stood.shift)
+    assert stood.home.world_to_camera[1, 1] > 0.9
+    assert psnr(draw(stood.splats, stood.home).rgb8(), draw(square_scene().splats, CAMERA).rgb8()) > 35
+
+
+@pytest.mark.parametrize("unit", [0.1, 1000])
+def test_a_surface_lies_on_the_wall_with_its_colours_and_without_the_sky(tmp_path, unit):
+    open3d = pytest.importorskip("open3d")
+    x, y = np.mgrid[-1:1:60j, -0.6:0.6:36j].reshape(2, -1)
+    means = [*np.c_[x, y, 3 + 0.4 * x], (0, 0, 90), (0.3, 0, 1.5)]  # a wall, the sky and some haze
+    colours = [*np.where(x[:, None] < 0, (0.8, 0.2, 0.2), (0.2, 0.8, 0.2)), (0, 0, 1), (0.2, 0.8, 0.2)]
+    splats = dots(unit * np.array(means), colours, unit * np.array([0.02] * len(x) + [60, 0.05]))
+    splats.opacity_logits[-1] = -1
+    ply = saved(Scene.of_splats(splats), tmp_path / "scene") / "scene.ply"
+    model = write_cameras(tmp_path / "model", {"a.jpg": facing_camera(20, 16).resized(160, 128)})
+    for format in ("mesh", "points"):
+        exported(ply, "--out", tmp_path / f"{format}.ply", "--format", format, "--cameras", model)
+
+    mesh = open3d.io.read_triangle_mesh(tmp_path / "mesh.ply")
+    x, _, z = np.asarray(mesh.vertices).T / unit
+    assert abs(z - 3 - 0.4 * x).max() < 0.06
+    assert mesh.get_surface_area() / unit**2 == pytest.approx(2 * 1.2 * np.hypot(1, 0.4), rel=0.15)
+    assert np.asarray(mesh.vertex_colors)[x < -0.2].mean(axis=0) == pytest.approx((0.8, 0.2, 0.2), abs=0.02)
+    assert (np.asarray(mesh.compute_triangle_normals().triangle_normals)[:, 2] < 0).mean() > 0.97
+    cloud = open3d.io.read_point_cloud(tmp_path / "points.ply")
+    assert len(cloud.points) == len(x) and cloud.has_colors() and cloud.has_normals()
+    assert b"element face" not in (tmp_path / "points.ply").read_bytes()
+
+
+def test_cameras_that_see_nothing_give_a_message_and_no_mesh(scene, tmp_path):
+    pytest.importorskip("open3d")
+    away = Move(rotation=np.diag([-1.0, 1, -1]), origin=np.array([0, 0, 1e4])).camera(CAMERA.resized(32, 24))
+    model = write_cameras(tmp_path / "model", {"a.jpg": away})
+    result = wild3r(
+        "export", scene, "-o", tmp_path / "a.ply", "--format", "mesh", "--cameras", model, expect=1
+    )
+    assert "see no solid surface" in result.stderr and not (tmp_path / "a.ply").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("scene -o a.obj", "should end in one of .ply, .splat, .spz, .html"),
+        ("scene -o a.spz --format mesh", "should end in .ply for --format mesh"),
+        ("scene -o .", "is a folder"),
+        ("scene -o mine.ply", "pass --overwrite"),
+        ("scene -o scene/a.spz", "lies inside the input"),
+        ("scene/scene.ply -o link.ply --overwrite", "is the input"),
+        ("scene -o a.spz --ref none.jpg", "no such file"),
+        ("scene -o a.spz --masks scene", "--masks needs --ref"),
+        ("mine.ply -o a.spz", "not a PLY file"),
+        ("scene -o a.ply --format points", 'pip install -e ".[mesh]"'),
+        ("scene -o a.html", 'pip install -e ".[view]"'),
+    ],
+)
+def test_refusals_change_nothing(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    for library in ("open3d", "viser"):
+        monkeypatch.setitem(sys.modules, library, None)
+    saved(Scene.of_splats(dots([(0, 0, 1)], [(1, 0, 0)], [0.1])), tmp_path / "scene")
+    (tmp_path / "mine.ply").write_text("mine")
+    (tmp_path / "link.ply").symlink_to("scene/scene.ply")
+    before = snapshot(tmp_path)
+    assert message in refusal("export", *arguments.split())
+    assert snapshot(tmp_path) == before
+
+
+def test_overwrite_replaces_the_named_file_even_from_one_gaussian(tmp_path):
+    folder = saved(Scene.of_splats(dots([(0, 0, 1)], [(1, 0, 0)], [0.1])), tmp_path / "scene")
+    (tmp_path / "a.spz").write_text("old")
+    assert "Wrote" in wild3r("export", folder, "-o", tmp_path / "a.spz", "--overwrite").stdout
+    assert read_spz((tmp_path / "a.spz").read_bytes()).means.tolist() == [[0, 0, -1]]
