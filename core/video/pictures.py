@@ -71,8 +71,9 @@ def _in_srgb(rgb: np.ndarray, frame: av.VideoFrame, dtype: type[np.uint8 | np.ui
     if frame.color_primaries in _TO_SRGB_PRIMARIES:
         light = cv2.transform(light, np.array(_TO_SRGB_PRIMARIES[frame.color_primaries]))
     if is_hdr(frame):
-        excess = np.maximum(light - _KNEE, 0)
-        light -= excess**2 / (excess + 1 - _KNEE)
+        peak = np.maximum(np.maximum(light[..., 0], light[..., 1]), np.maximum(light[..., 2], _KNEE))
+        excess = peak - _KNEE
+        light *= (1 - excess**2 / (excess + 1 - _KNEE) / peak)[..., None]  # all channels alike, to keep hues
     light = light.clip(0, 1)
     encoded = np.where(light < 0.0031308, 12.92 * light, 1.055 * cv2.pow(light, 1 / 2.4) - 0.055)
     return (encoded * np.iinfo(dtype).max).round().astype(dtype)

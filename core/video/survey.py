@@ -63,7 +63,7 @@ class _Odometer:
 
     def __init__(self) -> None:
         self._anchor: np.ndarray | None = None
-        self._corners = np.zeros((0, 1, 2), np.float32)
+        self._corners: np.ndarray = np.zeros((0, 1, 2), np.float32)
         self._before = self._since = 0.0
 
     def advance(self, grey: np.ndarray) -> float:

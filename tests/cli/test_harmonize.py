@@ -96,7 +96,7 @@ def test_a_corrupt_photo_is_named_and_the_others_are_written(photos, tmp_path, d
     [
         (["empty"], "empty: holds no photos"),
         (["absent"], "absent: no such folder"),
-        (["clip.mp4"], "clip.mp4: is a file"),
+        (["clip.mp4"], "clip.mp4: not a video"),
         (["broken"], "x.jpg: not a JPEG"),
         (["photos", "--ref", "absent.jpg"], "absent.jpg: no such file"),
         (["photos", "--ref", "clip.mp4"], "clip.mp4: not a JPEG"),

@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from chroma3d.core.grids.store import load_store
 from chroma3d.core.report.findings import Findings
 from chroma3d.core.report.harmonized import harmonized_page
 from chroma3d.core.workers import Workers
+from chroma3d.pipelines import ReconstructSettings, reconstruct_scene
 from commandline import chroma, refusal
+from feedforward import write_small_network
 from PIL import Image
 from reconstructing import reconstruct, refused
 from shoots import load, save, shot, snapshot, truth, write_grids, write_shoot, write_workspace
@@ -116,6 +119,15 @@ def test_the_reconstruct_page_is_the_same_for_a_scene_that_was_already_there(bro
         photo, render, mask = map(pixels, page.locator("dialog img").all())
         assert abs(photo - shots[1].rgb).mean() < 8
         assert 0 < abs(render - photo).mean() < 40 and mask.shape == photo.shape
+
+
+def test_a_scene_from_the_network_has_renders_but_no_masks():
+    photos = square.write_photos(Path("photos"), square.shots_of(4, 160, 120)[:2])
+    weights = write_small_network(Path("model.safetensors"))
+    settings = ReconstructSettings(method="feedforward", weights=weights, report="r.html", threads=1)
+    page = reconstruct_scene(photos, ref="view-00.jpg", settings=settings).report.read_text("utf-8")
+    assert "The network predicted the poses" in page and "Orange" not in page
+    assert re.findall(r"<figcaption[^>]*>(\w+)", page) == ["Photo", "Scene"] * 2
 
 
 def test_a_finished_job_still_tells_why_and_its_own_folder_may_hold_the_report():

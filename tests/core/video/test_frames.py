@@ -9,6 +9,7 @@ from chroma3d.core.collection.finding import find_photos
 from chroma3d.core.errors import InputError
 from chroma3d.core.photos.reading import read_photo
 from chroma3d.core.video.frames import FrameChoice, frame_number, frames_folder
+from chroma3d.core.workers import Workers
 from videos import view_at, write_sound, write_video
 
 BT709, BT601, BT2020, UNTAGGED = 1, 6, 9, 2
@@ -92,10 +93,8 @@ def test_frames_are_as_a_player_shows_them(tmp_path, degrees, mirrored):
 def test_an_interlaced_frame_is_not_combed(tmp_path):
     combed = np.full((32, 32, 3), 40, np.uint8)
     combed[1::2] = 200
-    flags = {"flags": "+ildct+ilme", "qmax": "2"}
-    video = write_video(
-        tmp_path / "a.ts", [combed] * 3, codec="mpeg2video", prepare=lambda s: s.options.update(flags)
-    )
+    flags = {"flags": "+ildct+ilme"}
+    video = write_video(tmp_path / "a.mp4", [combed] * 3, prepare=lambda s: s.options.update(flags))
     frame = first_frame(video)
     assert frame.shape == (32, 32, 3) and frame.std() < 5
 
@@ -135,8 +134,9 @@ def test_hdr_grey_stays_mid_grey_and_highlights_are_kept(tmp_path, transfer, gre
     assert "tone-mapped" in find_photos(tmp_path / f"{grey}.mkv").notes[-1]
 
 
+@pytest.mark.parametrize("threads", [1, 4])
 @pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".avi", ".ts"])
-def test_a_whole_video_is_read_and_one_with_a_piece_missing_is_refused(tmp_path, suffix):
+def test_a_whole_video_is_read_and_one_with_a_piece_missing_is_refused(tmp_path, suffix, threads):
     codec = "mpeg4" if suffix == ".avi" else "h264"
     video = write_video(tmp_path / f"a: é{suffix}", map(view_at, range(0, 400, 8)), codec=codec)
     assert picked(video, 99) == list(range(50))
@@ -144,7 +144,7 @@ def test_a_whole_video_is_read_and_one_with_a_piece_missing_is_refused(tmp_path,
     cut = len(content) // 3
     video.write_bytes(content[:cut] + content[cut + 3000 :] if suffix == ".ts" else content[:cut])
     with pytest.raises(InputError, match=rf"a: é\{suffix}: .*(damaged|cut short)"):
-        find_photos(video)
+        find_photos(video, frames=FrameChoice(workers=Workers(threads)))
 
 
 def test_other_files_are_refused_by_name(tmp_path):
