@@ -50,7 +50,7 @@ class Panel:
     def __init__(self, client: "viser.ClientHandle", exhibit: Exhibit) -> None:
         self._client, self._exhibit = client, exhibit
         self._splats, self._seen_from = exhibit.splats, exhibit.first
-        self._busy = threading.Lock()  # viser runs each click on a thread of its own
+        self._busy = threading.RLock()  # viser runs each click on a thread of its own
         self._frustums: dict[str, viser.CameraFrustumHandle] = {}
         self._node = client.scene.add_gaussian_splats("/scene", **self._gaussians())
 
@@ -101,7 +101,7 @@ class Panel:
             camera.look_at, camera.fov = shot.look_at, shot.fov
             if self._mode.value == _FLY:
                 self._set_pivot()
-        self._show_cameras()
+        self._shown.value = False  # its neighbours would block the view
         if self._splats.sh_rest.shape[1]:
             self._node.set_gaussians(**self._gaussians())
         self._show_picture()

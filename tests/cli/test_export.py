@@ -87,7 +87,8 @@ def test_a_surface_lies_on_the_wall_with_its_colours_and_without_the_sky(tmp_pat
     assert abs(z - 3 - 0.4 * x).max() < 0.06
     assert mesh.get_surface_area() / unit**2 == pytest.approx(2 * 1.2 * np.hypot(1, 0.4), rel=0.15)
     assert np.asarray(mesh.vertex_colors)[x < -0.2].mean(axis=0) == pytest.approx((0.8, 0.2, 0.2), abs=0.02)
-    assert (np.asarray(mesh.compute_triangle_normals().triangle_normals)[:, 2] < 0).mean() > 0.97
+    areas = np.asarray(mesh.compute_triangle_normals(normalized=False).triangle_normals)[:, 2]
+    assert areas.sum() < -0.99 * abs(areas).sum()  # they face the camera
     cloud = open3d.io.read_point_cloud(tmp_path / "points.ply")
     assert len(cloud.points) == len(x) and cloud.has_colors() and cloud.has_normals()
     assert b"element face" not in (tmp_path / "points.ply").read_bytes()

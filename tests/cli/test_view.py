@@ -70,9 +70,11 @@ def test_the_page_opens_at_the_reference_jumps_takes_looks_and_saves_them(scene,
     with view_scene(scene, settings=ANY_PORT) as served, visit(browser, served.url, *SIZE) as page:
         until(page, shows(truth.splats, truth.cameras["front.jpg"]))
 
+        page.get_by_label("Show cameras").evaluate("box => box.click()")
         page.locator("input[value='front.jpg']").first.dispatch_event("click")
         press(page, MARKUP)
         until(page, shows(truth.splats, truth.cameras[MARKUP]))
+        assert not page.get_by_label("Show cameras").is_checked()
 
         press(page, "Take its look")
         bluer = replace(truth.splats, sh_dc=truth.splats.sh_dc + torch.tensor([0, 0, 0.6 / 0.2820948]))
