@@ -2,11 +2,11 @@
 
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
@@ -26,7 +26,8 @@ from ..core.running.threads import thread_limit
 from ..core.scene.store import Scene, read_scene
 from ..core.scene.views import Capture, View
 from ..core.wording import count
-from .reconstruct import ReconstructSettings, reconstruct_scene
+from ..kernels.rasterize.render import choose_backend
+from .reconstruct import ReconstructSettings, open_weights, reconstruct_scene
 from .scoring import Examiner, LpipsChoice, ScoreResult, load_lpips, open_pictures, tell
 
 CONTEXT_SIZES = (4, 16, 64)
@@ -39,7 +40,19 @@ class ProtocolSettings(ReconstructSettings):
 
     views: tuple[Annotated[int, Field(ge=2)], ...] = ()  # by default those of 4, 16 and 64 that there are
     per_reference: bool = False  # a reconstruction for each test photo, with its half as the reference
+    test_poses: Literal["paper", "fitted"] = "paper"  # for the feed-forward network alone
     lpips: LpipsChoice = "vgg"
+
+
+@dataclass(frozen=True)
+class _Answer:
+    picture: np.ndarray  # [h, w, 3] uint8: a test photo's right half
+    seconds: float  # of the reconstruction
+    method: str
+    notes: tuple[str, ...] = ()
+
+
+_Method = Callable[[Capture, Sequence[View], ProtocolSettings], Iterator[_Answer]]
 
 
 @dataclass(frozen=True)
@@ -64,6 +77,7 @@ def evaluate_reconstruction(
     """
     settings = settings or ProtocolSettings()
     collection, workers = find_dataset(Path(dataset), settings.exclude, settings.masks), settings.workers()
+    method = _method(settings)
     kept = None if out is None else Path(out)
     with (
         open_pictures(kept, [collection], "protocol", settings, overwrite=settings.overwrite) as output,
@@ -74,26 +88,19 @@ def evaluate_reconstruction(
         order = np.random.default_rng(settings.seed).permutation(len(data.train))
         context = [data.train[index] for index in order[: max(sizes)]]
         capture = _squares(data, [*context, *data.test], settings)
-        test = [halves(view) for view in capture.views[len(context) :]]
+        test = capture.views[len(context) :]
         lpips, why_not = load_lpips(settings.lpips, settings.device)
-        examiner, rows = Examiner([right for _, right in test], lpips, output), []
+        examiner, rows = Examiner([halves(view)[1] for view in test], lpips, output), []
         for size in sizes:
             tell(settings, f"Scene: {size} views")
-            chosen = with_own_points(
-                Capture(capture.views[:size], capture.points, capture.seen[:size]), workers
-            )
-            pictures, seconds = [], []
-            for built, picture in _pictures(chosen, test, settings):
-                pictures.append(picture)
-                seconds.append(built.seconds)
-                notes += [f"{size} views: {note}" for note in built.notes]
-            rows.append(examiner.row(f"{size}-views", pictures, float(np.mean(seconds)), context[:size]))
+            chosen = Capture(capture.views[:size], capture.points, capture.seen[:size])
+            answers = list(method(chosen, test, settings))
+            notes += [f"{size} views: {note}" for answer in answers for note in answer.notes]
+            pictures, seconds = [a.picture for a in answers], float(np.mean([a.seconds for a in answers]))
+            rows.append(examiner.row(f"{size}-views", pictures, seconds, context[:size]))
 
-    look = "a scene for each left half" if settings.per_reference else "each look from the left half"
-    given = {name: getattr(settings, name) for name in _NAMED}
-    options = "".join(f", {name} {value}" for name, value in given.items() if value is not None)
     return ScoreResult(
-        protocol=f"Wild3R's: {built.method}, quality {settings.quality}{options}; {look}",
+        protocol=f"Wild3R's: {answers[0].method}",
         split=data.split,
         size=f"{SIDE // 2} x {SIDE}, the right half of a {SIDE} x {SIDE} crop",
         lpips=settings.lpips if lpips else None,
@@ -123,12 +130,32 @@ def _squares(data: Dataset, entries: Sequence[Entry], settings: ProtocolSettings
     return replace(capture, views=tuple(workers.map(square, capture.views)))
 
 
-def _pictures(
-    context: Capture, test: Sequence[tuple[View, View]], settings: ProtocolSettings
-) -> Iterator[tuple[_Built, np.ndarray]]:
-    """For each test photo, its scene and the [h, w, 3] uint8 picture of its right half."""
+def _method(settings: ProtocolSettings) -> _Method:
+    weights = open_weights(settings)
+    if weights is None or settings.method != "feedforward" or settings.refine:
+        return _by_fitting
+    from ..core.feedforward.memory import check_memory
+    from ..core.feedforward.protocol import right_half
+
+    device = choose_backend(settings.device)[0]
+    name = f"feedforward on the {device.type}, {settings.test_poses} test poses; a scene for each left half"
+
+    def by_network(context: Capture, test: Sequence[View], settings: ProtocolSettings) -> Iterator[_Answer]:
+        check_memory(weights, len(context.views) + 2, device.type)
+        network = weights.load(device)
+        for view in test:
+            yield _Answer(*right_half(network, context.views, view, settings.test_poses), name)
+
+    return by_network
+
+
+def _by_fitting(context: Capture, test: Sequence[View], settings: ProtocolSettings) -> Iterator[_Answer]:
+    context = with_own_points(context, settings.workers())
+    look = "a scene for each left half" if settings.per_reference else "each look from the left half"
+    given = {name: getattr(settings, name) for name in _NAMED}
+    options = "".join(f", {name} {value}" for name, value in given.items() if value is not None)
     shared = None if settings.per_reference else _reconstruct(context, None, settings)
-    for left, right in test:
+    for left, right in map(halves, test):
         built = shared or _reconstruct(context, left, settings)
         scene, splats = built.scene, built.scene.splats
         if shared and (left.valid is None or left.valid.any()):
@@ -139,11 +166,14 @@ def _pictures(
                 taken_by=Viewpoint(built.frame.carry(left.camera)),
                 workers=settings.workers(),
             ).splats
-        yield built, draw(splats, built.frame.carry(right.camera)).rgb8()
+        picture = draw(splats, built.frame.carry(right.camera)).rgb8()
+        name = f"{built.method}, quality {settings.quality}{options}; {look}"
+        yield _Answer(picture, built.seconds, name, built.notes)
 
 
 def _reconstruct(context: Capture, reference: View | None, settings: ProtocolSettings) -> _Built:
-    passed = settings.model_dump(include=set(ReconstructSettings.model_fields) - {"exclude", "masks"})
+    own = {"exclude", "masks", "report", "frames"}
+    passed = settings.model_dump(include=set(ReconstructSettings.model_fields) - own)
     with tempfile.TemporaryDirectory() as scratch:
         photos, half = Path(scratch, "context"), Path(scratch, "half.png")
         names = write_workspace(photos, context)

@@ -151,3 +151,15 @@ def test_23_a_pass_that_cannot_fit_is_refused_with_what_to_change(tmp_path, weig
     monkeypatch.setattr(memory, "available_memory", lambda: 1 << 20)
     message = passed(write_photos(tmp_path / "photos", SHOTS), "--weights", weights, expect=2)
     assert "GiB" in message and "--method optimize" in message
+
+
+def test_evaluate_scores_the_network_with_its_own_test_poses(tmp_path, weights):
+    (write_workspace(tmp_path / "town", SHOTS) / "test.txt").write_text(NAMES[1])
+    words = [tmp_path / "town", "--method", "feedforward", "--weights", weights, "--views", 2, "--json"]
+    result = CliRunner().invoke(
+        app, ["evaluate", *map(str, words), "--lpips", "none"], catch_exceptions=False
+    )
+    scored = json.loads(result.stdout)
+    assert "feedforward on the" in scored["protocol"] and "paper test poses" in scored["protocol"]
+    (row,) = scored["rows"]
+    assert list(row["photos"]) == [NAMES[1]] and row["scores"]["psnr"] > 10
