@@ -12,6 +12,8 @@ FAN_DEGREES = 120
 DISTANCES = (10, 25)
 HEIGHTS = (1, 2)
 FIELDS_DEGREES = (40, 100)
+HIGHEST_AIMS = (3, 12)
+_AIM_SHARE = 0.5  # of the target's height; the paper chose for each building
 _ELBOW_ROOM = 1.2
 
 
@@ -34,14 +36,16 @@ class Shot:
         return ViewRecord(focal=self.focal * size, world_to_camera=pose.tolist(), transients=transients)
 
 
-def draw_shot(random: Random, street: Street) -> Shot:
+def draw_shot(random: Random, street: Street, *, aim_low: bool = False) -> Shot:
     while True:  # furniture takes up a small part of the fan
         bearing = np.radians(FAN_DEGREES) * random.uniform(-0.5, 0.5)
         x, z = random.uniform(*DISTANCES) * np.array([np.sin(bearing), np.cos(bearing)])
         if street.is_free(x, z, _ELBOW_ROOM):
             break
     position = np.array([x, ground_level(z) + random.uniform(*HEIGHTS), z])
-    forward = random.uniform((-3, 2, 0), (3, 6, 0)) - position
+    highest = np.clip(_AIM_SHARE * street.target_height, *HIGHEST_AIMS)
+    aims = ((-3, 2, 0), (3, 6, 0)) if aim_low else ((-2, 1.5, -2), (2, highest, 2))
+    forward = random.uniform(*aims) - position
     right = np.cross(forward, (0, 1, 0))
     axes = np.array([right, np.cross(forward, right), forward])
     return Shot(position, axes / np.linalg.norm(axes, axis=1, keepdims=True), random.uniform(*FIELDS_DEGREES))

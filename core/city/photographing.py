@@ -35,7 +35,8 @@ class Shoot:
         self.files, self.library = SceneFiles(output.folder), assets.library()
         self.street = build_street(self._random(_Stream.STREET), self.library)
         self.shots = [
-            draw_shot(self._random(_Stream.SHOT, view), self.street) for view in range(recipe.views)
+            draw_shot(self._random(_Stream.SHOT, view), self.street, aim_low=recipe.aim_low)
+            for view in range(recipe.views)
         ]
         self.sky_height = min(max(2 * recipe.size, 64), 1024)
         self.lights = assets.lights(self._random(_Stream.LIGHTS), recipe.lights, self.sky_height)

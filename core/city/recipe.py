@@ -19,10 +19,11 @@ class Recipe:
     samples: int
     transient_share: float = 0.125
     seed: int = 0
+    aim_low: bool = False  # keeps the street in the picture, for when there are few views or pixels
 
 
 # A name: the number of scenes, and their recipe.
 PRESETS = {
-    "small": (1, Recipe(views=24, lights=3, size=256, samples=9)),
+    "small": (1, Recipe(views=24, lights=3, size=256, samples=9, aim_low=True)),
     "paper": (200, Recipe(views=50, lights=30, size=512, samples=512)),
 }

@@ -42,6 +42,7 @@ class Light:
     sky: np.ndarray  # [h, 2h, 3] float32 radiance, in latitude and longitude
     to_sun: np.ndarray  # [3]
     sun: np.ndarray  # [3] irradiance
+    sky_rays: float = 0  # shadow rays sent to the sky, for each to the sun. Bounces alone find a smooth sky
 
 
 def directions(height: int) -> np.ndarray:
@@ -100,7 +101,10 @@ def captured_light(random: Random, name: str, hdri: np.ndarray, height: int) -> 
     to_sun = np.tensordot(share * brightness * solid_angles, rays, 2) + np.array([0, 1e-9, 0])
     sun = np.tensordot(share * solid_angles, sky, 2)
     rest = (sky * (1 - share[..., None])).astype(np.float32)
-    return Light(f"{name}, turned {360 * turn:.0f} degrees", rest, to_sun / np.linalg.norm(to_sun), sun)
+    in_bright_patches = ((rest @ LUMINANCE - 1).clip(0) * solid_angles)[: height // 2].sum()
+    sky_rays = float(in_bright_patches / (sun @ LUMINANCE + 0.1))
+    description = f"{name}, turned {360 * turn:.0f} degrees"
+    return Light(description, rest, to_sun / np.linalg.norm(to_sun), sun, sky_rays)
 
 
 def _tint(random: Random, strength: float) -> np.ndarray:

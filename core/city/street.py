@@ -24,6 +24,7 @@ class Street:
     obstacles: list[tuple[float, float, float]] = field(default_factory=list)  # x, z and radius
     fronts: list[tuple[Span, float]] = field(default_factory=list)  # flat walls at z = 0: x, and height
     target_width: float = CELL
+    target_height: float = CELL
     square: float = 3 * CELL  # half of its width
 
     def is_free(self, x: float, z: float, radius: float) -> bool:
@@ -91,15 +92,18 @@ class _Builder:
             if self.library.has("buildings") and random.random() < (
                 _MODEL_SHARE if middle else _MODEL_TARGET_SHARE
             ):
-                self.street.model.add(self.library.on_plot(random, right - left, CELL), (middle, 0, 0))
-                self._row((left, -CELL - 1), (right, -CELL - 1), 0, depth=1)
-                continue
-            open_sides = any(left == gap[1] for gap in gaps), any(right == gap[0] for gap in gaps)
-            model, height = self._building(
-                right - left, self._height(), open_sides, detailed=abs(middle) < 45
-            )
+                model = self.library.on_plot(random, right - left, CELL)
+                height = float(model.bounds()[1, 1])
+                self._row((left, -CELL - 1), (right, -CELL - 1), 0, depth=1)  # hides the yard behind it
+            else:
+                open_sides = any(left == gap[1] for gap in gaps), any(right == gap[0] for gap in gaps)
+                model, height = self._building(
+                    right - left, self._height(), open_sides, detailed=abs(middle) < 45
+                )
+                self.street.fronts.append(((left, right), height))
             self.street.model.add(model, (middle, 0, 0))
-            self.street.fronts.append(((left, right), height))
+            if not middle:
+                self.street.target_height = height
         return gaps
 
     def _row(self, start: Span, end: Span, facing: float, depth: float = CELL) -> None:

@@ -18,7 +18,7 @@ _PATH_LENGTH = 4  # the camera's ray and three bounces
 _COVERAGE_SAMPLES = 16
 _MIRRORED = {"glass": 0.15, "gloss": 0.07}
 _OLDEST_LLVM = 19  # Mitsuba loads version 15, which then aborts the process
-_WORTH_COMPILING = 1 << 21  # samples in a picture; each stage costs a second to compile
+_WORTH_COMPILING = 1 << 19  # samples in a picture; each stage costs a second to compile
 
 
 def start_mitsuba(device: str, samples_per_picture: int, threads: int) -> str:
@@ -73,7 +73,6 @@ class Stage:
 
     def __init__(self, sky_height: int, *parts: Meshes) -> None:
         self._mi = mi = require("mitsuba", "city")
-        # Shadow rays all go to the sun. The sky is smooth, so bounces find it well enough.
         self._sky = mi.load_dict(_sky(np.ones((sky_height, 2 * sky_height, 3), np.float32)))
         self._sun = mi.load_dict({"type": "directional", "irradiance": {"type": "rgb", "value": [1, 1, 0.5]}})
         things = [self._sun, self._sky, *(shape for part in parts for shape in part.shapes)]
@@ -86,10 +85,12 @@ class Stage:
     def set_light(self, light: Light) -> None:
         mi = self._mi
         # Mitsuba pads a map as it loads one, so the data is taken from a loaded map.
-        mi.traverse(self._sky).update({"data": mi.traverse(mi.load_dict(_sky(light.sky)))["data"]})
+        data = mi.traverse(mi.load_dict(_sky(light.sky)))["data"]
+        mi.traverse(self._sky).update({"data": data, "sampling_weight": light.sky_rays})
         aside = np.eye(3)[np.abs(light.to_sun).argmin()]
         aim = mi.ScalarTransform4f().look_at([0, 0, 0], (-light.to_sun).tolist(), aside.tolist())
         mi.traverse(self._sun).update({"to_world": aim, "irradiance.value": light.sun.tolist()})
+        self._scene.parameters_changed()  # it shares out the shadow rays
 
     def radiance(self, shot: Shot, size: int, samples: int, seed: int) -> np.ndarray:
         """[s, s, 3] float32."""

@@ -28,7 +28,9 @@ def draw_transients(random: Random, street: Street, shot: Shot, library: Library
         crowd.stand(library.standing(random, "people") or person(random), 1.7 * shot.focal / apparent)
     for _ in range(random.integers(3)):
         crowd.stand(pick(random, (_cones, _barrier, _warning))(random), random.uniform(5, 14))
-    for _ in range(pick(random, (0, 1, 1, 2))):
+    _, down, forward = shot.axes
+    over_their_heads = (forward + down * 0.5 / shot.focal)[1] > 0.1  # even the picture's lower edge
+    for _ in range(2 if over_their_heads else pick(random, (0, 1, 1, 2))):
         crowd.hang()
     return crowd.model
 

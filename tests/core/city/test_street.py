@@ -25,6 +25,8 @@ def test_cameras_fill_the_papers_fan(street):
         assert low <= values.min() and values.max() <= high and np.ptp(values) > 0.95 * (high - low)
     for shot in shots:
         assert np.linalg.det(shot.axes) == pytest.approx(1) and shot.axes[1, 1] < 0
+        x, y, _ = shot.position - shot.axes[2] * shot.position[2] / shot.axes[2, 2]
+        assert abs(x) < 7 and 1 < y < street.target_height  # where its axis meets the facade
 
 
 def test_no_camera_is_inside_anything(street):

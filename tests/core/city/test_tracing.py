@@ -1,5 +1,7 @@
 """The renderer's conventions, on scenes whose answers are known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from chroma3d.core.city import skies
@@ -72,6 +74,18 @@ def test_an_hdri_gives_its_sun_where_its_sky_shows_it():
     )
     picture = stage_of(((0, 1), (0, 1), 0), light=light).radiance(at_the_sun, 5, 16, 0)
     assert picture.sum(2).argmax() == 12
+
+
+def test_a_patchy_sky_is_aimed_at_and_gives_the_same_light():
+    sky = np.full((16, 32, 3), 0.01, np.float32)
+    sky[5:7, 15:17] = 30
+    stage, pictures = stage_of(((-9, 9), (-9, 9), 0)), []
+    for sky_rays in (0, 20):
+        stage.set_light(replace(WHITE_SKY, sky=sky, sky_rays=sky_rays))
+        pictures.append(stage.radiance(FACING_THE_WALL, 16, 64, 0))
+    by_chance, aimed = pictures
+    assert aimed.mean() == pytest.approx(by_chance.mean(), rel=0.1)
+    assert aimed.std() < 0.3 * by_chance.std()
 
 
 def test_every_weather_comes_once_and_no_sky_is_negative():
