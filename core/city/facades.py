@@ -91,7 +91,7 @@ def facade(random: Random, style: Style, width: float, storeys: int, *, detailed
 
 def _pierce(model: Model, half: float, height: float, x: float, y: Span, depth: float, wall: Surface) -> None:
     """A piece of wall from -half to half, with a recess from -x to x."""
-    outer = [(-half, 0, 0), (half, 0, 0), (half, height, 0), (-half, height, 0)]
+    outer = np.array([(-half, 0, 0), (half, 0, 0), (half, height, 0), (-half, height, 0)])
     inner = np.array([(-x, y[0], 0), (x, y[0], 0), (x, y[1], 0), (-x, y[1], 0)])
     model.loft([outer, inner, inner - (0, 0, depth)], wall, capped=False)
 

@@ -112,7 +112,7 @@ class Model:
         self.loft(points[:, None] + np.reshape(radii, (-1, 1, 1)) * (circle(sides) @ axes), surface)
 
     def lathe(self, heights: ArrayLike, radii: ArrayLike, surface: Surface, sides: int = 10) -> None:
-        self.tube(np.outer(heights, (0, 1, 0)), radii, surface, sides)
+        self.tube(np.reshape(heights, (-1, 1)) * np.array([0, 1, 0]), radii, surface, sides)
 
     def ball(self, centre: ArrayLike, radii: ArrayLike, surface: Surface) -> None:
         angles = np.linspace(0.15, np.pi - 0.15, 7)

@@ -71,13 +71,14 @@ class _Builder:
             self._row((right, -CELL), (right, -5 * CELL), -np.pi / 2)
             self._row((left - CELL, -6 * CELL), (right + CELL, -6 * CELL), 0)
         for x in random.choice(np.arange(-8, 9, 2), random.integers(4), replace=False):
-            tower = self._building(2 * CELL, random.integers(8, 16), (True, True), detailed=False)[0]
+            tower = self._building(2 * CELL, int(random.integers(8, 16)), (True, True), detailed=False)[0]
             self.street.model.add(tower, (x * CELL, 0, -8 * CELL))
         return side_streets
 
     def _target_row(self) -> list[Span]:
         random, half = self.random, self.street.target_width / 2
-        plots, gaps = [(-half, half)], []
+        plots = [(-half, half)]
+        gaps: list[Span] = []
         for side in (-1, 1):
             edge, gap_at = half, random.integers(5)
             for number in range(_REACH // CELL):
@@ -119,7 +120,7 @@ class _Builder:
             done += width
 
     def _height(self) -> int:
-        return max(1, self.storeys + self.random.integers(-1, 2))
+        return max(1, int(self.storeys + self.random.integers(-1, 2)))
 
     def _building(
         self, width: float, storeys: int, open_sides: tuple[bool, bool], *, detailed: bool
