@@ -10,4 +10,4 @@ if __name__ == "__main__":
     for name in ("before-after", "scene"):
         with Image.open(Path("demo", f"{name}.png")) as picture:
             picture.thumbnail((_WIDTH, picture.height), Image.Resampling.LANCZOS)
-            picture.save(Path("docs/pictures", f"{name}.webp"), quality=85, method=6)
+            picture.save(Path("docs/pictures", f"{name}.webp"), quality=78, method=6)

@@ -46,6 +46,11 @@ class Exhibit:
     look_of_file: Callable[[Path], Relit]
 
 
+def _set(control: Any, value: object) -> None:
+    """As if the user had: the control's callbacks run at once, on this thread."""
+    control.value = value
+
+
 class Panel:
     def __init__(self, client: "viser.ClientHandle", exhibit: Exhibit) -> None:
         self._client, self._exhibit = client, exhibit
@@ -101,7 +106,7 @@ class Panel:
             camera.look_at, camera.fov = shot.look_at, shot.fov
             if self._mode.value == _FLY:
                 self._set_pivot()
-        self._shown.value = False  # its neighbours would block the view
+        _set(self._shown, False)  # its neighbours would block the view
         if self._splats.sh_rest.shape[1]:
             self._node.set_gaussians(**self._gaussians())
         self._show_picture()
@@ -135,7 +140,7 @@ class Panel:
             position=shot.position,
             visible=False,
         )
-        frustum.on_click(lambda _: setattr(self._photo, "value", name))
+        frustum.on_click(lambda _: _set(self._photo, name))
 
     def _take_view_look(self) -> None:
         self._relight(self._photo.value, lambda: self._exhibit.look_of_view(self._photo.value))
@@ -160,7 +165,7 @@ class Panel:
             self._node.set_gaussians(**self._gaussians())
         finally:
             waiting.remove()
-        self._look.value = name
+        _set(self._look, name)
         if note:
             self._client.add_notification(name, note, auto_close_seconds=10)
 

@@ -1,7 +1,7 @@
 """Gaussians and cameras in the form that viser draws."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -44,7 +44,7 @@ class Stage:
         self._layout = layout
         self._move = Move(layout.middle, scale=DISTANCE / layout.distance)
 
-    def gaussians(self, splats: Splats, seen_from: Camera) -> dict[str, np.ndarray]:
+    def gaussians(self, splats: Splats, seen_from: Camera) -> dict[str, Any]:
         """The arguments of `add_gaussian_splats`. viser has no harmonics, so one camera's are baked."""
         radius = _BACKDROP * self._layout.size() * self._move.scale
         splats = _with_finer_sky(splats.map(torch.Tensor.cpu), self._layout)
