@@ -2,6 +2,7 @@
 
 from .apply import apply
 from .doctor import doctor
+from .evaluate_photos import evaluate_photos
 from .harmonize import harmonize
 from .program import make_program, run_program
 from .select_ref import select_ref
@@ -16,6 +17,7 @@ app = make_program(
         "apply": apply,
         "select-ref": select_ref,
         "simulate-isp": simulate_isp,
+        "evaluate": evaluate_photos,
         "train": train,
         "doctor": doctor,
     },

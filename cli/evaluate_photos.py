@@ -59,7 +59,7 @@ def evaluate_photos(
     )
     form = {"as_json": as_json, "as_csv": as_csv, "quiet": quiet}
     if experiment:
-        from ..pipelines.evaluate_harmonizing import HarmonizingSettings, evaluate_harmonizing
+        from ..pipelines import HarmonizingSettings, evaluate_harmonizing
 
         settings = HarmonizingSettings(**common, **scoring, **fitting, seed=seed)
         scores.show_scores(evaluate_harmonizing(photos, truth, out, ref=ref, settings=settings), **form)
@@ -67,13 +67,13 @@ def evaluate_photos(
 
     scores.refuse(scores.given(out=out, ref=ref) | fitting, "needs --experiment")
     if truth:
-        from ..pipelines.compare import CompareSettings, compare_pictures
+        from ..pipelines import CompareSettings, compare_pictures
 
         scores.show_scores(
             compare_pictures(photos, truth, settings=CompareSettings(**common, **scoring)), **form
         )
     else:
-        from ..pipelines.agreement import AgreementSettings, measure_agreement
+        from ..pipelines import AgreementSettings, measure_agreement
 
         scores.refuse(scoring, "needs TRUTH or --experiment")
         scores.show_agreement(

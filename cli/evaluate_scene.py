@@ -82,12 +82,12 @@ def evaluate_scene(
         overwrite=overwrite,
     )
     if truth:
-        from ..pipelines.compare import CompareSettings, compare_pictures
+        from ..pipelines import CompareSettings, compare_pictures
 
         scores.refuse(scores.given(out=out) | fitting, "is for a DATASET, not for RENDERS and TRUTH")
         result = compare_pictures(source, truth, settings=CompareSettings(**common))
     else:
-        from ..pipelines.evaluate_reconstruction import ProtocolSettings, evaluate_reconstruction
+        from ..pipelines import ProtocolSettings, evaluate_reconstruction
 
         result = evaluate_reconstruction(
             source, out, settings=ProtocolSettings(**common, **fitting, seed=seed)

@@ -41,7 +41,7 @@ def export(
     quiet: options.Quiet = False,
 ) -> None:
     """Save a scene as splats, a web page, a point cloud or a mesh."""
-    from ..pipelines.export import ExportSettings, export_scene
+    from ..pipelines import ExportSettings, export_scene
 
     settings = ExportSettings(
         format=format,

@@ -82,11 +82,11 @@ def generate_city(
     quiet: Quiet = False,
 ) -> None:
     """Path-trace streets under many lights, with exact depth and transients: for training and testing."""
-    from ..pipelines import generate_city as pipeline
+    from ..pipelines import CitySettings, export_city_scene, generate_city
 
     if not 0 <= transient_share <= 1:  # the range above lets NaN through
         raise InputError(f"--transient-share {transient_share}: should be from 0 to 1")
-    settings = pipeline.CitySettings(
+    settings = CitySettings(
         preset=preset,
         scenes=scenes,
         views=views,
@@ -104,12 +104,12 @@ def generate_city(
         progress=not quiet,
     )
     if export:
-        exported = pipeline.export_city_scene(export, out, settings=settings)
+        exported = export_city_scene(export, out, settings=settings)
         contents = f"{count(exported.photos, 'photo')} and {count(exported.points, 'point')}"
         summary = [f"Exported {contents}: {exported.out}", f"Reference: {exported.reference}"]
         console.finish(exported, summary, as_json=as_json, quiet=quiet)
         return
-    result = pipeline.generate_city(out, settings=settings)
+    result = generate_city(out, settings=settings)
     kept = f", and kept {len(result.kept):,}" if result.kept else ""
     summary = [f"Rendered {count(len(result.rendered), 'scene')}{kept}: {result.out}"]
     console.finish(result, summary, as_json=as_json, quiet=quiet)

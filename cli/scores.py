@@ -14,8 +14,7 @@ from ..core.wording import count
 from . import console
 
 if TYPE_CHECKING:
-    from ..pipelines.agreement import AgreementResult
-    from ..pipelines.scoring import ScoreResult
+    from ..pipelines import AgreementResult, ScoreResult
 
 Csv = Annotated[bool, Option("--csv", help="Print the table as CSV.")]
 Lpips = Annotated[

@@ -10,7 +10,7 @@ from . import console
 from .options import Exclude, Frames, Json, Masks, MaxPixels, Photos, Quiet, Threads
 
 if TYPE_CHECKING:
-    from ..pipelines.select_ref import SelectResult
+    from ..pipelines import SelectResult
 
 
 def select_ref(
@@ -25,7 +25,7 @@ def select_ref(
     quiet: Quiet = False,
 ) -> None:
     """Print the path of the best reference: a well exposed photo that is typical of the set."""
-    from ..pipelines.select_ref import SelectSettings, select_reference
+    from ..pipelines import SelectSettings, select_reference
 
     settings = SelectSettings(
         masks=masks,

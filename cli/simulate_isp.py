@@ -47,7 +47,7 @@ def simulate_isp(
     quiet: Quiet = False,
 ) -> None:
     """Make photos disagree, as different cameras and light would: for testing and training."""
-    from ..pipelines.simulate_isp import SimulateSettings, simulate_photos
+    from ..pipelines import SimulateSettings, simulate_photos
 
     settings = SimulateSettings(
         preset=preset,

@@ -11,7 +11,7 @@ from . import console, options
 from .train import Batch, LearningRate, ReportEvery, Run, Steps, StopAt, a_number
 
 if TYPE_CHECKING:
-    from ..pipelines.train_feedforward import FeedforwardTrainResult
+    from ..pipelines import FeedforwardTrainResult
 
 
 def train_feedforward(
@@ -71,7 +71,7 @@ def train_feedforward(
     It sees a generated street under many lights and with transients, and learns to draw it empty and in the
     first view's light. After Ctrl-C, the same command resumes. For several GPUs, start it with torchrun.
     """
-    from ..pipelines.train_feedforward import FeedforwardTrainSettings, train_feedforward
+    from ..pipelines import FeedforwardTrainSettings, train_feedforward
 
     settings = FeedforwardTrainSettings(
         preset=preset,

@@ -36,7 +36,7 @@ def view(
     quiet: options.Quiet = False,
 ) -> None:
     """Show a scene in the browser, and try other photos' looks on it."""
-    from ..pipelines.view import ViewSettings, view_scene
+    from ..pipelines import ViewSettings, view_scene
 
     settings = ViewSettings(host=host, port=port, max_pixels=max_pixels, device=device, threads=threads)
     serving = view_scene(scene, photos=photos, cameras=cameras, settings=settings)

@@ -71,7 +71,8 @@ def run_network(
 
     paths = {entry.name: entry.path for entry in entries}
     scene = replace(
-        Scene.of_splats(guess.splats, tuple(shift.tolist())),
+        Scene.of_splats(guess.splats),
+        shift=(shift[0].item(), shift[1].item(), shift[2].item()),
         looks=torch.zeros(len(names), 4, 3),
         cameras=dict(zip(names, guess.cameras, strict=True)),
         reference=reference.name,

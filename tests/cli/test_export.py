@@ -71,7 +71,7 @@ def test_upright_stands_a_scene_up_and_keeps_its_view(tmp_path):
 
 @pytest.mark.parametrize("unit", [0.1, 1000])
 def test_a_surface_lies_on_the_wall_with_its_colours_and_without_the_sky(tmp_path, unit):
-    open3d = pytest.importorskip("open3d")
+    open3d = pytest.importorskip("open3d", exc_type=ImportError)
     x, y = np.mgrid[-1:1:60j, -0.6:0.6:36j].reshape(2, -1)
     means = [*np.c_[x, y, 3 + 0.4 * x], (0, 0, 90), (0.3, 0, 1.5)]  # a wall, the sky and some haze
     colours = [*np.where(x[:, None] < 0, (0.8, 0.2, 0.2), (0.2, 0.8, 0.2)), (0, 0, 1), (0.2, 0.8, 0.2)]
@@ -95,7 +95,7 @@ def test_a_surface_lies_on_the_wall_with_its_colours_and_without_the_sky(tmp_pat
 
 
 def test_cameras_that_see_nothing_give_a_message_and_no_mesh(scene, tmp_path):
-    pytest.importorskip("open3d")
+    pytest.importorskip("open3d", exc_type=ImportError)
     away = Move(rotation=np.diag([-1.0, 1, -1]), origin=np.array([0, 0, 1e4])).camera(CAMERA.resized(32, 24))
     model = write_cameras(tmp_path / "model", {"a.jpg": away})
     result = wild3r(

@@ -1,3 +1,5 @@
+import pkgutil
+
 import pytest
 from chroma3d import pipelines
 from chroma3d.pipelines import (
@@ -16,6 +18,10 @@ from shoots import assert_corrected, load, truth, write_shoot
 def test_every_public_name_resolves_to_a_class_or_function():
     assert all(callable(getattr(pipelines, name)) for name in pipelines.__all__)
     assert not hasattr(pipelines, "open_mirror")
+
+
+def test_no_module_can_shadow_a_public_name():
+    assert not {module.name for module in pkgutil.iter_modules(pipelines.__path__)} & set(pipelines.__all__)
 
 
 def test_harmonize_then_apply_with_plain_strings_in_silence(tmp_path, capfd):
