@@ -12,10 +12,10 @@ NATIVE := CMakeLists.txt $(shell find kernels -name '*.cpp' -o -name '*.cu' -o -
 demo: install
 	$(BIN)/python -m chroma3d.cli.demo
 
-test: install
+test: install $(VENV)/.dev
 	$(BIN)/pytest
 
-lint: install $(PACKAGES:%=.mypy-path/chroma3d/%)
+lint: install $(VENV)/.dev $(PACKAGES:%=.mypy-path/chroma3d/%)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -36,6 +36,10 @@ $(VENV)/.torch:
 
 $(VENV)/.dependencies: pyproject.toml $(VENV)/.torch
 	$(BIN)/python tools/install.py dependencies
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.dependencies
+	$(BIN)/python tools/install.py dev
 	@touch $@
 
 # Without build isolation the paths in build/ stay valid, so only changed sources are compiled again.

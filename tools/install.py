@@ -49,10 +49,11 @@ def main(step: str) -> None:
     dependencies = config["project"]["dependencies"]
     if step == "torch":
         install_cpu_torch(next(line for line in dependencies if re.match(r"torch\b", line)))
+    elif step == "dev":
+        sys.exit(subprocess.call([*INSTALL, *config["project"]["optional-dependencies"]["dev"]]))
     else:
         build_tools = [*config["build-system"]["requires"], "cmake>=3.24", "ninja"]
-        dev_tools = config["project"]["optional-dependencies"]["dev"]
-        sys.exit(subprocess.call([*INSTALL, *dependencies, *build_tools, *dev_tools]))
+        sys.exit(subprocess.call([*INSTALL, *dependencies, *build_tools]))
 
 
 if __name__ == "__main__":
