@@ -1,6 +1,7 @@
 """The default method: the network's grids are the prior, and matches refine them.
 
-Two estimates of one grid are averaged, each weighted by the inverse square of its expected error.
+Two estimates of one grid are averaged, each weighted by the inverse square of its expected error. Before
+that, the network has a say in where each group of matched photos lies as a whole.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,11 +17,13 @@ from .match import Solution
 from .palette import is_in_colour, palette_of
 from .response import LUMA
 
-MATCH_ERROR = 0.001  # of two photos that overlap wholly
-SHARED_TROUBLE = 0.05  # of the network's variance: clipping and gloss mislead the matches too
+MATCH_ERROR = 0.0007  # of two photos that overlap wholly
+SHARED_TROUBLE = 0.02  # of the network's variance: clipping and gloss mislead the matches too
 UNFORESEEN_ERROR = (
     0.02  # real light differs in ways that the network's training, and so its confidence, omits
 )
+DRIFT_SHARE = 0.5  # at most, for a photo so unlike the reference that only a chain of matches reaches it
+LARGEST_DRIFT = 0.05  # if the two disagree by more than about this, the network is the one at fault
 PLACING_PHOTOS = 32  # of a group: more would not move its average
 
 
@@ -35,11 +38,15 @@ def refine(thumbnails: Sequence[Thumbnail], reference: int, opinion: Opinion, so
     share = (sizes[solution.groups] > 1) / (1 + match_variance / network_variance)  # of the matches
     remaining = np.sqrt(1 - share)  # of the network's error
 
-    for group in np.unique(solution.groups[solution.guessed]):
-        members = np.flatnonzero(solution.groups == group)
-        if len(members) > 1:
-            matched[members] = _placed(members, thumbnails, opinion, solution)
-            remaining[members] = 1  # they agree with each other now, but no better with the reference
+    # Matches keep neighbours together but let them drift as one, while the network's errors average out.
+    drift = np.where(solution.guessed, 1, DRIFT_SHARE * opinion.typical_errors**2 / network_variance)
+    for group in np.flatnonzero(sizes > 1):
+        members = np.setdiff1d(np.flatnonzero(solution.groups == group), reference)
+        placed, distance = _placed(members, thumbnails, opinion, solution)
+        credible = 1 if solution.guessed[members[0]] else 1 / (1 + (distance / LARGEST_DRIFT) ** 4)
+        for index, grid in zip(members, placed, strict=True):
+            matched[index] += credible * drift[index] * (grid - matched[index])
+    remaining[solution.guessed] = 1  # they agree with each other now, but no better with the reference
 
     def each(values: np.ndarray) -> np.ndarray:
         return values.astype(np.float32).reshape(-1, 1, 1, 1, 1)
@@ -63,8 +70,11 @@ def remoteness(extents: Mapping[Pair, float], is_anchor: np.ndarray) -> np.ndarr
 
 def _placed(
     members: np.ndarray, thumbnails: Sequence[Thumbnail], opinion: Opinion, solution: Solution
-) -> list[np.ndarray]:
-    """Grids for a group with no link to the reference: one affine map takes it to the network's colours."""
+) -> tuple[list[np.ndarray], float]:
+    """A group's matched grids, after the one affine map that takes all of them nearest to the network's.
+
+    Also how far that map moves their colours, as a root mean square.
+    """
     palettes = {index: palette_of(thumbnails[index]) for index in members}
     places = 0.25 + 0.5 * lattice(2, 2).T[..., None]
     pull = 1e-4 * np.eye(4)  # towards no change, in directions that the group's colours do not span
@@ -86,4 +96,5 @@ def _placed(
         solved = grid_mapping(solution.grids[index])
         return bake_grid(lambda rgb, xy: own[:, :3] @ solved(rgb, xy) + own[:, 3:], palettes[index])
 
-    return [moved(index) for index in members]
+    change = affine - np.eye(3, 4)
+    return [moved(index) for index in members], float(np.sqrt(np.trace(change @ normal @ change.T) / 3))

@@ -24,12 +24,12 @@ class Harmonizer(nn.Module):
         for name, shape in weight_shapes(architecture).items():
             self.register_parameter(name, nn.Parameter(_initial(name, shape)))
 
-    def forward(self, frames: Tensor, reference: Tensor) -> Prediction:
+    def forward(self, frames: Tensor, reference: Tensor, *, guarded: bool = False) -> Prediction:
         """Frames are [B, N, 3, S, S] and the reference [B, 3, S, S], in 0..1."""
         layers = _TorchLayers(dict(self.named_parameters()))
         # Normal equations do not survive half precision.
         with torch.autocast(frames.device.type, enabled=False) if self.architecture.fits else nullcontext():
-            return forward(layers, self.architecture, frames.float(), reference.float())
+            return forward(layers, self.architecture, frames.float(), reference.float(), guarded=guarded)
 
 
 def _initial(name: str, shape: tuple[int, ...]) -> Tensor:

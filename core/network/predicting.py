@@ -53,7 +53,9 @@ _Run = Callable[[np.ndarray, np.ndarray], Prediction]
 def _on_cpu(weights: Weights) -> tuple[_Run, int]:
     """One pass, and the bytes that are there for it."""
     layers = Layers(weights.arrays)
-    return lambda *pictures: forward(layers, weights.architecture, *pictures), available_memory()
+    return lambda *pictures: forward(
+        layers, weights.architecture, *pictures, guarded=True
+    ), available_memory()
 
 
 def _on_gpu(weights: Weights) -> tuple[_Run, int]:
@@ -63,7 +65,7 @@ def _on_gpu(weights: Weights) -> tuple[_Run, int]:
 
     @torch.inference_mode()
     def run(frames: np.ndarray, reference: np.ndarray) -> Prediction:
-        prediction = model(torch.tensor(frames).cuda(), torch.tensor(reference).cuda())
+        prediction = model(torch.tensor(frames).cuda(), torch.tensor(reference).cuda(), guarded=True)
         return Prediction(*(part.cpu().numpy() for part in prediction))
 
     return run, torch.cuda.mem_get_info()[0]

@@ -27,6 +27,7 @@ PATCH_WIDTH = 32
 MAX_PRECISION = np.array([1e4, 6e4, 6e4], np.float32)
 OPENING_RATE = 100  # the fit's share starts at 0, so that a new model is the identity, and is soon 1
 ENOUGH_FRAMES = 8  # the most that `small` is trained with; more tell it nothing new about a collection's size
+UNNOTICED = 0.01  # a change of colour too small to make a frame odd
 _WATCHED = 13  # the first terms, which act on a whole frame
 _DECISIONS = 3 * POOLED_SAMPLES + 2 * TERMS + 1
 
@@ -114,6 +115,14 @@ class Steering:
     def need(self) -> Array:
         """[F] in 0..1: how much of its correction a frame gets. Photos that agree are best left alone."""
         return self._layers.sigmoid(3 * self._layers.mlp(self._frame, "fit/need/head")[:, 0] + 3.5)
+
+    def oddness(self) -> Array:
+        """[F] in 0..1: whether a frame asks for much more than is usual in its scene. Not learned."""
+        xp = self._layers.xp
+        asked = self._moved + self._own * (1 - 1 / self._gain[:, None, None])
+        sizes = abs(asked).reshape(self._scenes, -1, asked.shape[1] * asked.shape[2] // 3, 3).mean(2).sum(2)
+        usual = xp.exp(xp.log(sizes + 1e-3).mean(1))[:, None]
+        return (1 - 1 / (1 + (sizes / (2 * usual + UNNOTICED)) ** 8)).reshape(-1)
 
     def change(self) -> Array:
         """[F, 12, D, H W]: the latest solution's grids, less the identity."""

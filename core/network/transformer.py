@@ -39,8 +39,14 @@ def weight_shapes(architecture: Architecture) -> Shapes:
     return shapes | (steering_shapes(architecture) if architecture.fits else {})
 
 
-def forward(layers: Layers, architecture: Architecture, frames: Array, reference: Array) -> Prediction:
-    """Frames are [B, N, 3, S, S] and the reference [B, 3, S, S], in 0..1."""
+def forward(
+    layers: Layers, architecture: Architecture, frames: Array, reference: Array, *, guarded: bool = False
+) -> Prediction:
+    """Frames are [B, N, 3, S, S] and the reference [B, 3, S, S], in 0..1.
+
+    Training rewards an exact identity so well that the gate also shuts on one odd frame among steady ones.
+    Prediction is `guarded` against that.
+    """
     xp, (scenes, count) = layers.xp, frames.shape[:2]
     tokens = _embed(layers, architecture, frames)
     anchor = _embed(layers, architecture, reference[:, None]) + layers.weights["reference"]
@@ -74,7 +80,8 @@ def forward(layers: Layers, architecture: Architecture, frames: Array, reference
     change = vertices[:, :, :12]
     if steering:
         change = TOUCH_UP * change + steering.change().reshape(shape)
-        change = change * steering.need().reshape(scenes, count, 1, 1, 1, 1)
+        need = xp.maximum(steering.need(), steering.oddness()) if guarded else steering.need()
+        change = change * need.reshape(scenes, count, 1, 1, 1, 1)
     identity = layers.from_numpy(np.eye(3, 4, dtype=np.float32).reshape(12, 1, 1, 1))
     log_confidence = LOG_CONFIDENCE_BOUND * xp.tanh(vertices[:, :, 12:] / LOG_CONFIDENCE_BOUND)
     return Prediction(identity + change, xp.exp(log_confidence))

@@ -5,6 +5,7 @@ from dataclasses import replace
 import cv2
 import numpy as np
 import pytest
+from chroma3d.core.harmonize import refining
 from chroma3d.core.harmonize.bake import grid_mapping, identity_grid
 from chroma3d.core.harmonize.learned import Opinion
 from chroma3d.core.harmonize.match import Solution
@@ -104,18 +105,30 @@ def test_a_separate_group_agrees_within_itself_and_goes_where_the_network_says()
     assert np.mean(results[1:]) == pytest.approx(np.mean(alone[1:]), rel=0.05)
 
 
-def test_each_method_counts_by_its_confidence():
+def test_each_method_counts_by_its_confidence(monkeypatch):
     grids = np.stack([identity_grid()] * 5)
     errors = np.array([0.001, 0.05, 0.05, 0.3, 0])
     opinion = Opinion(grids, np.ones((5, 1, 2, 2, 2), np.float32), errors)
     pairs = {(0, 4): 1e-4, (1, 4): 1e-4, (2, 4): 1, (3, 4): 1e-4}
     solution = Solution(2 * grids, np.zeros(5, bool), np.zeros(5, int), pairs)
-    refined = refine([], 4, opinion, solution)
+    monkeypatch.setattr(refining, "DRIFT_SHARE", 0)
+    refined = refine([Thumbnail(texture(0))] * 5, 4, opinion, solution)
     sure, barely_matched, well_matched, unsure = refined.grids[:4, 0, 0, 0, 0] - 1
     assert sure < 0.1 < barely_matched < 0.5 and 0.8 < unsure < well_matched < 1
     assert (refined.typical_errors < errors)[:4].all()
     unmatched = replace(solution, groups=np.arange(5), pairs={})
     assert np.array_equal(refine([], 4, opinion, unmatched).grids, grids)
+
+
+def test_the_network_corrects_a_drift_that_photos_share_and_keeps_them_together():
+    photo, gains = texture(0), np.array([1, 0.9, 1.1, 0.9, 1.1], np.float32).reshape(-1, 1, 1, 1, 1)
+    noisy = gains * identity_grid()
+    opinion = Opinion(noisy, np.ones((5, 1, 2, 2, 2), np.float32), np.array([0, 0.05, 0.05, 0.05, 0.05]))
+    drifted = np.stack([identity_grid(), *[1.08 * identity_grid()] * 4])
+    solution = Solution(drifted, np.zeros(5, bool), np.zeros(5, int), {(i, i + 1): 0.5 for i in range(4)})
+    grids = refine([Thumbnail(photo)] * 5, 0, opinion, solution).grids
+    reference, *others = (apply_grid(grid, photo).mean() / photo.mean() for grid in grids)
+    assert reference == 1 and 1.03 < min(others) <= max(others) < 1.07 and np.ptp(others) < 0.01
 
 
 def test_remoteness_adds_up_along_a_chain_and_falls_with_another_way():
