@@ -78,7 +78,7 @@ class Learner(ABC, Generic[ModelT, RecipeT, DrawT]):
         own, weights = self.model.state_dict(), {}
         moments: dict[int, dict[str, Tensor]] = {}
         for key, value in tensors.items():
-            match key.split("/"):
+            match key.split("/", 1 if key.startswith("model/") else 2):  # a weight may have "/" in its name
                 case ["model", name]:
                     weights[name] = shard_like(value, own[name])
                 case ["optimizer", index, moment]:

@@ -103,8 +103,8 @@ def train(task: Task, folder: Path, *, stop_at: int | None, progress: bool) -> O
                     bar.write(f"Step {done:,} of {recipe.steps:,}: loss {loss:.4f}{score}", sys.stderr)
             if stopping:
                 raise KeyboardInterrupt
-    scores = (validation.psnr, validation.input_psnr) if validation else (None, None)
-    return Outcome(loss, *scores, tuple(dict.fromkeys(notes)))
+    psnr, input_psnr = (validation.psnr, validation.input_psnr) if validation else (None, None)
+    return Outcome(loss, psnr, input_psnr, tuple(dict.fromkeys(notes)))
 
 
 def _save(task: Task, folder: Path) -> None:

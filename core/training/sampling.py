@@ -106,7 +106,7 @@ class Sampler(torch.utils.data.Dataset):
         if corpus.posed and (
             not (corpus.scenes or corpus.singles) or random.random() < self.recipe.unpaired_share
         ):
-            scene = corpus.posed[random.integers(len(corpus.posed))]
+            scene = corpus.posed[int(random.integers(len(corpus.posed)))]
             views = scene.geometry.views(nearby_views(len(scene.geometry), count, random).tolist())
             return Example(views.rgb, scene.paired, views)
         return Example(torch.from_numpy(self._frames(count, random)))
@@ -116,11 +116,11 @@ class Sampler(torch.utils.data.Dataset):
         if singles and (not scenes or random.random() < self.recipe.single_share):
 
             def any_photo() -> np.ndarray:
-                single = singles[random.integers(len(singles))]
+                single = singles[int(random.integers(len(singles)))]
                 return _read(single.folder / single.photos[0], SOURCE_SIDES * self.side)
 
             return staged_views(any_photo, count, self.side, random)
-        scene = scenes[random.integers(len(scenes))]
+        scene = scenes[int(random.integers(len(scenes)))]
         photos, quads = nearby_views(len(scene.photos), count, random), crops.view_quads(count, random)
         pixels = [_read(scene.folder / scene.photos[photo], SOURCE_SIDES * self.side) for photo in photos]
         quads = crops.reoriented(quads, random)

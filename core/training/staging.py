@@ -99,7 +99,7 @@ def _bent(
     # Resizing repeats the outer nodes for half a cell, so that margin is cut off.
     margin = large // (2 * nodes - 2) + 1
     dense = cv2.resize(mapped, (large + 2 * margin,) * 2)[margin:-margin, margin:-margin]
-    warped = cv2.remap(photo, dense, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)  # type: ignore[call-overload]
+    warped = cv2.remap(photo, dense, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
     return cv2.resize(warped, (side, side), interpolation=cv2.INTER_AREA)
 
 

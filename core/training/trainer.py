@@ -1,19 +1,18 @@
-"""One step of training, and everything that the next step depends on."""
+"""The harmonizing network as the shared training loop sees it."""
 
-from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..errors import Chroma3dError
 from ..network.model import Harmonizer
+from .learner import Learner, parameter_groups
 from .losses import confidence_loss, slice_frames, total_variation
 from .recipes import Recipe
 from .rendering import RenderingLoss
 from .sampling import Draw
 from .team import Team
 
-BETAS = (0.9, 0.95)
 MAX_GRADIENT_NORM = 1.0
 
 
@@ -31,37 +30,20 @@ def predict(model: torch.nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
     return prediction.grids.float(), prediction.confidence.float()
 
 
-class Trainer:
+class Trainer(Learner[Harmonizer, Recipe, Draw]):
     def __init__(
         self, model: Harmonizer, recipe: Recipe, team: Team, rendering: RenderingLoss | None = None
     ) -> None:
-        self.model, self.recipe, self.team = model.to(team.device).train(), recipe, team
-        self.steps_done, self._rendering = 0, rendering
-        self._shared = team.share(self.model)
-        matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
-        others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
-        groups = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
-        self._optimizer = torch.optim.AdamW(groups, betas=BETAS, weight_decay=recipe.weight_decay, fused=True)
+        super().__init__(model, recipe, team, MAX_GRADIENT_NORM)
+        self._rendering = rendering
 
-    def step(self, draw: Draw) -> dict[str, float]:
-        """Learn from `draw`. Returns the loss and its terms, as means over the whole team's scenes."""
-        terms = self._losses(draw)
-        self._optimizer.zero_grad()
-        terms["total"].backward()
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM, foreach=True)
-        if not norm.isfinite():
-            raise Chroma3dError(f"training diverged at step {self.steps_done + 1:,}; lower --learning-rate")
-        for group in self._optimizer.param_groups:
-            group["lr"] = self.recipe.rate_at(self.steps_done)
-        self._optimizer.step()
-        self.steps_done += 1
-        means = self.team.total(torch.stack([*terms.values()]).detach()) / self.team.size
-        return dict(zip(terms, means.tolist(), strict=True))
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return parameter_groups([self.model], self.recipe.weight_decay)
 
-    def _losses(self, draw: Draw) -> dict[str, Tensor]:
+    def losses(self, draw: Draw) -> dict[str, Tensor]:
         """Eq. 7 and its terms."""
         inputs, targets = draw.pairs(self.team.device)
-        grids, confidence = predict(self._shared, inputs)
+        grids, confidence = predict(self.shared, inputs)
         frames = inputs[:, 1:].contiguous()
         corrected, trust = slice_frames(grids, frames), slice_frames(confidence, frames)
         # Masked rather than skipped, so that every weight has a gradient in every process.
@@ -77,23 +59,3 @@ class Trainer:
             "total_variation": smoothness,
             "rendering": rendered,
         }
-
-    def state(self) -> dict[str, Tensor]:
-        tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
-        for index, moments in self._optimizer.state_dict()["state"].items():
-            tensors |= {f"optimizer/{index}/{name}": value for name, value in moments.items()}
-        return tensors | {"steps_done": torch.tensor(self.steps_done)}
-
-    def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        weights: dict[str, Tensor] = {}
-        moments: dict[int, dict[str, Tensor]] = {}
-        for key, value in tensors.items():
-            match key.split("/", 1):
-                case ["model", name]:
-                    weights[name] = value
-                case ["optimizer", name]:
-                    index, _, moment = name.partition("/")
-                    moments.setdefault(int(index), {})[moment] = value
-        self.model.load_state_dict(weights)
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
-        self.steps_done = int(tensors["steps_done"])

@@ -86,7 +86,7 @@ class Sampler(torch.utils.data.Dataset):
     ) -> Example:
         """One damaged file must not end a day's work."""
         for _ in range(ATTEMPTS):
-            scene = self.scenes[random.integers(len(self.scenes))]
+            scene = self.scenes[int(random.integers(len(self.scenes)))]
             shots = [
                 Shot(view, int(random.integers(scene.lights)), transients, Framing.draw(size, random))
                 for view, transients in draw_views(scene, count, self.recipe.transients, random)

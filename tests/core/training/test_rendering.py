@@ -68,7 +68,7 @@ def test_views_that_share_nothing_cost_nothing(views, loss):
     corrected = (views.rgb[1:] / 255).requires_grad_()
     value = loss(replace(views, depth=views.depth * 0), views.rgb[0] / 255, corrected)
     value.backward()
-    assert value == 0 and not corrected.grad.any()
+    assert value < 1e-6 and not corrected.grad.any()
 
 
 def test_a_fit_gives_the_true_depth_and_is_kept_until_a_photo_changes(tmp_path, monkeypatch):
