@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory()
     config.add_cleanup(cache.cleanup)
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=cache.name)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts deaf to it
 
 
 @pytest.fixture(scope="session")

@@ -108,7 +108,12 @@ def test_17_distorted_photos_are_undistorted(tmp_path, monkeypatch, kind, rest):
     write(model, tmp_path / "town/sparse/0")
 
     captures, begin = [], Fit.__init__
-    monkeypatch.setattr(Fit, "__init__", lambda fit, *given: captures.append(given[0]) or begin(fit, *given))
+
+    def watch(fit, capture, *given, **named):
+        captures.append(capture)
+        begin(fit, capture, *given, **named)
+
+    monkeypatch.setattr(Fit, "__init__", watch)
     reconstruct(tmp_path / "town", "--ref", NAMES[0], "--resolution", 160)
     for view, shot, photo in zip(captures[0].views, SHOTS, bent, strict=True):
         inner = np.s_[12:-12, 16:-16]

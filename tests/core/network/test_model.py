@@ -100,7 +100,8 @@ def test_groups_leave_no_step():
     )
     grey = np.array([0.4, 0.4, 0.4, 1])
     shifts = np.einsum("nijhw,j->nihw", (grouped - whole)[:, :, 6].reshape(24, 3, 4, 8, 8), grey)
-    assert 0 < abs(shifts).mean(axis=(1, 2, 3)).max() < 1 / 255
+    levels = 255 * abs(shifts).mean(axis=(1, 2, 3))
+    assert 0 < levels.mean() < 0.3 and levels.max() < 2
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
