@@ -22,6 +22,9 @@ def apply(
     max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
     format: options.Format = None,
     quality: options.Quality = DEFAULT_QUALITY,
+    shard: Annotated[
+        str, Option("--shard", metavar="I/N", help="Write every Nth photo, as machine I of N (from 1).")
+    ] = "1/1",
     overwrite: options.Overwrite = False,
     device: options.DeviceOption = "auto",
     threads: options.Threads = None,
@@ -40,6 +43,7 @@ def apply(
         max_pixels=max_pixels,
         format=format,
         quality=quality,
+        shard=shard,
         overwrite=overwrite,
         device=device,
         threads=threads,

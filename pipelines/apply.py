@@ -11,6 +11,7 @@ from ..core.devices import slicing_device
 from ..core.errors import InputError
 from ..core.grids.applying import correct_photo
 from ..core.grids.store import MANIFEST, TENSORS, find_store, load_store
+from ..core.output.shards import Shard
 from ..core.photos.photo import Header
 from ..core.photos.reading import read_reduced
 from ..core.video.frames import FrameChoice, frame_number
@@ -20,7 +21,7 @@ from .settings import WriteSettings
 
 
 class ApplySettings(WriteSettings):
-    pass
+    shard: str = "1/1"  # I/N: write every Nth photo, as machine I of N
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def apply_grids(
     Raises InputError for unusable input. A photo that fails is listed in the result; the rest are written.
     """
     settings = settings or ApplySettings()
+    shard = Shard.parse(settings.shard)
     folder = find_store(Path(grids))
     store = load_store(folder)
     rows = {photo.name: row for row, photo in enumerate(store.photos)}
@@ -76,7 +78,7 @@ def apply_grids(
     references = [e for e in collection.photos if e.name in row_of and row_of[e.name] == reference_row]
     profile = (_profile(references[0].path, settings.max_pixels) if references else None) or store.icc_profile
     inputs = [folder / MANIFEST, folder / TENSORS]
-    with open_mirror(collection, Path(out), settings, command="apply", inputs=inputs) as mirror:
+    with open_mirror(collection, Path(out), settings, command="apply", inputs=inputs, shard=shard) as mirror:
         mirrored = mirror.write_photos(
             lambda name, photo: correct_photo(photo, store.grids[row_of[name]], profile, device),
             unchanged=[entry.name for entry in references],

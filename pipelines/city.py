@@ -1,7 +1,6 @@
 """`wild3r generate-city`: path-traced streets under many lights, and one of them as a COLMAP workspace."""
 
 import hashlib
-import re
 from dataclasses import asdict, dataclass, fields, replace
 from os import PathLike
 from pathlib import Path
@@ -29,6 +28,7 @@ from ..core.colmap.workspace import RECORDS_FOLDER
 from ..core.errors import InputError
 from ..core.output.folder import open_output
 from ..core.output.guard import check_apart
+from ..core.output.shards import Shard
 from ..core.resources import available_cores
 from ..core.workers import Workers
 
@@ -83,7 +83,7 @@ def generate_city(out: str | PathLike[str], *, settings: CitySettings | None = N
     recipe = replace(
         recipe, **settings.model_dump(include={f.name for f in fields(Recipe)}, exclude_none=True)
     )
-    numbers = _shard(settings.shard, scenes)
+    numbers = Shard.parse(settings.shard).of(range(scenes))
     assets = Assets.find(settings.hdris, settings.models)
     check_apart(out, [folder for folder in (settings.hdris, settings.models) if folder])
     variant = start_mitsuba(
@@ -131,10 +131,3 @@ def export_city_scene(
             output.write(out / name, content)
     reference = out / "images" / workspace.names[workspace.reference]
     return CityExportResult(out, len(workspace.photos), len(workspace.tracks.points), reference)
-
-
-def _shard(shard: str, scenes: int) -> range:
-    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", shard)
-    if not match or not 1 <= int(match[1]) <= int(match[2]):
-        raise InputError(f"--shard {shard}: should be I/N with I from 1 to N, such as 2/8")
-    return range(int(match[1]) - 1, scenes, int(match[2]))

@@ -15,7 +15,7 @@ from . import __version__
 from .settings import ReadSettings
 
 _WITHOUT_EFFECT_ON_RESULTS = {"threads", "device", "progress", "overwrite", "max_pixels"}
-_WITHOUT_EFFECT_ON_RESULTS |= {"confidence", "report"}
+_WITHOUT_EFFECT_ON_RESULTS |= {"confidence", "report", "shard"}
 _COUNTED_BY_CONTENT = {"exclude", "masks", "weights"}
 
 

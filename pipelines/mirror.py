@@ -14,6 +14,7 @@ from ..core.errors import InputError
 from ..core.output.folder import Output, open_output
 from ..core.output.guard import check_apart
 from ..core.output.naming import output_names, records_folder
+from ..core.output.shards import WHOLE, Shard
 from ..core.photos.formats import PhotoFormat
 from ..core.photos.photo import Header, Photo
 from ..core.photos.reading import read_header, read_photo
@@ -84,7 +85,9 @@ class Mirror:
         The photos in `unchanged` are copied, or only converted. Those that already failed are left out.
         """
         failed = {failure.name: failure for failure in failures}
-        tasks = self._plan(objection, failed)
+        planned = self._plan(objection, failed)
+        own = set(self.output.shard.of([entry.name for entry in self._collection.photos]))
+        tasks = [task for task in planned if task.source.photo in own]
         notes = [*self._collection.notes]
         if done := sum(self.output.has(self._target(task)) for task in tasks if not task.source.smaller):
             notes.append(f"{self.output.folder}: kept {count(done, 'photo')} from an earlier run of this job")
@@ -104,9 +107,9 @@ class Mirror:
             if batch := [task for task in batch if task.source.photo not in failed]:
                 failed |= {failure.name: failure for failure in workers.map(write, batch, label) if failure}
 
-        tasks = [t for t in tasks if t.source.photo not in failed and self._label(t.source) not in failed]
+        tasks = [t for t in planned if t.source.photo not in failed and self._label(t.source) not in failed]
         written = {task.source.photo: task.name for task in tasks if not task.source.smaller}
-        if workspace := self._collection.workspace:
+        if (workspace := self._collection.workspace) and self.output.shard.number == 1:
             unwritten = [entry.name for entry in self._collection.photos if entry.name not in written]
             left_out = [*self._collection.excluded, *unwritten]
             paths = {
@@ -117,7 +120,10 @@ class Mirror:
             }
             notes += mirror_workspace(workspace, self.output, written, left_out, paths)
             notes += _scaled_copies(self._collection)[1]
-        return Mirrored(self.output.folder, self.records, written, tuple(failed.values()), tuple(notes))
+        elsewhere = {self._label(source) for source in self._sources if source.photo not in own}
+        written = {photo: name for photo, name in written.items() if photo in own}
+        failures = tuple(failure for label, failure in failed.items() if label not in elsewhere)
+        return Mirrored(self.output.folder, self.records, written, failures, tuple(notes))
 
     def _plan(self, objection: Objection, failed: dict[str, Failure]) -> list[_Task]:
         """Choose each file's format and name from its header. Adds to `failed`."""
@@ -174,7 +180,13 @@ class Mirror:
 
 @contextmanager
 def open_mirror(
-    collection: Collection, out: Path, settings: WriteSettings, *, command: str, inputs: Sequence[Path] = ()
+    collection: Collection,
+    out: Path,
+    settings: WriteSettings,
+    *,
+    command: str,
+    inputs: Sequence[Path] = (),
+    shard: Shard = WHOLE,
 ) -> Iterator[Mirror]:
     """Claim `out` for a job, or refuse to. `inputs` are the files that it reads besides the collection's."""
     workspace = collection.workspace
@@ -189,7 +201,9 @@ def open_mirror(
     for place in (out, records):
         check_apart(place, folders, files + [path for path in inputs if path not in own_records])
     job = fingerprint(command, settings, [source.name for source in sources], [*files, *inputs])
-    with open_output(out, records, job, overwrite=settings.overwrite, keep=own_records) as output:
+    with open_output(
+        out, records, job, overwrite=settings.overwrite, keep=own_records, shard=shard
+    ) as output:
         yield Mirror(collection, sources, output, settings)
 
 

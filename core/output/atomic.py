@@ -11,9 +11,9 @@ STAGING_PREFIX = ".chroma-part-"
 
 
 @contextmanager
-def atomic_file(target: Path) -> Iterator[Path]:
-    """Yield a hidden path beside `target`, which becomes `target` if the block ends well."""
-    staged = target.with_name(STAGING_PREFIX + os.urandom(8).hex())
+def atomic_file(target: Path, tag: str = "") -> Iterator[Path]:
+    """Yield a hidden path beside `target`, ending in `tag`. It becomes `target` if the block ends well."""
+    staged = target.with_name(STAGING_PREFIX + os.urandom(8).hex() + tag)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -26,6 +26,6 @@ def atomic_file(target: Path) -> Iterator[Path]:
         raise Chroma3dError(f"{at_fault}: {error.strerror or error}") from error
 
 
-def write_atomically(target: Path, content: bytes) -> None:
-    with atomic_file(target) as staged:
+def write_atomically(target: Path, content: bytes, tag: str = "") -> None:
+    with atomic_file(target, tag) as staged:
         staged.write_bytes(content)

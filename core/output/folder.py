@@ -7,41 +7,42 @@ only files that the ledger shows to be unchanged results. Any other file makes t
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from ..collection.walking import is_junk
 from ..errors import InputError
 from ..wording import first_few
 from .atomic import STAGING_PREFIX, atomic_file
-from .ledger import Ledger, Stamp, append_to_ledger, read_ledger, write_ledger
+from .ledger import Ledger, Stamp, append_to_ledger, ledger_file, ledger_files, read_ledger, write_ledger
+from .locking import hold, remove_empty
+from .shards import WHOLE, Shard
 
-_LEDGER, _LOCK = "written.jsonl", ".lock"
 _RECORD = "//"  # starts the ledger's name for a record, as no relative path can
 
 
 @dataclass(frozen=True)
 class _Survey:
-    job: str | None
-    ours: dict[Path, Stamp]
-    leftovers: list[Path]  # staged files of a run that was killed
+    jobs: set[str | None] = field(default_factory=set)  # that have results here, besides records
+    ours: dict[Path, Stamp] = field(default_factory=dict)
+    leftovers: list[Path] = field(default_factory=list)  # staged by a killed run, or by a running shard
 
 
 class Output:
     """Made by `open_output`. Old results stay until the first new file is ready. Threads may share it."""
 
-    def __init__(self, folder: Path, records: Path, job: str, overwrite: bool, keep: Sequence[Path]) -> None:
+    def __init__(
+        self, folder: Path, records: Path, job: str, overwrite: bool, keep: Sequence[Path], shard: Shard
+    ) -> None:
         self.folder, self.records = folder, records
-        self.job = job
+        self.job, self.shard = job, shard
+        self._ledger = ledger_file(records, shard.tag)
         self._lock = threading.Lock()
         self._begun = False
         survey = _survey(folder, records)
-        has_results = any(not path.is_relative_to(records) for path in survey.ours)
-        resumes = has_results and not overwrite
-        if resumes and survey.job != job:
+        resumes = bool(survey.jobs) and not overwrite
+        if resumes and survey.jobs != {job}:
             raise InputError(
                 f"{folder}: holds results from other photos or settings; "
                 "pass --overwrite to replace them, or choose another --out"
@@ -51,9 +52,10 @@ class Output:
             for path, stamp in survey.ours.items()
             if resumes or (path.parent == records and any(path.samefile(kept) for kept in keep))
         }
-        self._stale = [path for path in survey.ours if path not in self._done]
+        self._stale = [path for path in survey.ours if path not in self._done and shard.is_whole]
         for path in survey.leftovers:
-            path.unlink()
+            if not shard.is_siblings(path.name):
+                path.unlink(missing_ok=True)
 
     def has(self, target: Path) -> bool:
         """Whether this very job already wrote `target`."""
@@ -67,12 +69,12 @@ class Output:
     def stage(self, target: Path) -> Iterator[Path]:
         """Yield a path to fill, which then becomes `target`."""
         self._begin()
-        with atomic_file(target) as staged:
+        with atomic_file(target, self.shard.tag) as staged:
             yield staged
             stamp = Stamp.of(staged)
             with self._lock:
                 target.unlink(missing_ok=True)  # or a crash would leave it under its successor's stamp
-                append_to_ledger(self.records / _LEDGER, _entry(target, self.folder, self.records), stamp)
+                append_to_ledger(self._ledger, _entry(target, self.folder, self.records), stamp)
         self._done[target] = stamp
 
     def _begin(self) -> None:
@@ -82,65 +84,55 @@ class Output:
             for path in self._stale:
                 path.unlink(missing_ok=True)
             for parent in {path.parent for path in self._stale}:
-                _remove_empty(parent, stop=[self.folder, self.records])
+                remove_empty(parent, stop=[self.folder, self.records])
             stamps = {_entry(path, self.folder, self.records): stamp for path, stamp in self._done.items()}
-            write_ledger(self.records / _LEDGER, Ledger(self.job, stamps))
+            write_ledger(self._ledger, Ledger(self.job, stamps), self.shard.tag)
+            for ledger in ledger_files(self.records) if self.shard.is_whole else ():
+                if ledger != self._ledger:
+                    ledger.unlink()
             self._begun = True
 
 
 @contextmanager
 def open_output(
-    folder: Path, records: Path, job: str, *, overwrite: bool, keep: Sequence[Path] = ()
+    folder: Path, records: Path, job: str, *, overwrite: bool, keep: Sequence[Path] = (), shard: Shard = WHOLE
 ) -> Iterator[Output]:
     """`job` stands for the inputs and settings. `keep` names old records that this job reads."""
-    existing = [place for path in (folder, records) for place in (path, *path.parents) if place.exists()]
-    lock = FileLock(records / _LOCK)
-    if not (records / _LEDGER).exists():
+    if overwrite and not shard.is_whole:
+        raise InputError("--overwrite: with --shard, it would remove the others' work; choose a new --out")
+    if not ledger_files(records):
         _survey(folder, records)  # refuse before so much as a lock is put among other people's files
-    try:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            records.mkdir(exist_ok=True)
-            lock.acquire(timeout=0)
-        except Timeout as error:
-            raise InputError(f"{folder}: another run is writing here") from error
-        except OSError as error:
-            raise InputError(f"{error.filename}: cannot write here: {error.strerror}") from error
-        try:
-            yield Output(folder, records, job, overwrite, keep)
-        finally:
-            if not (records / _LEDGER).exists():
-                with suppress(OSError):
-                    (records / _LOCK).unlink()
-            lock.release()
-    finally:
-        if not (records / _LEDGER).exists():
-            _remove_empty(records, stop=existing)
-            _remove_empty(folder, stop=existing)
+    with hold(folder, records, shard):
+        yield Output(folder, records, job, overwrite, keep, shard)
 
 
 def _survey(folder: Path, records: Path) -> _Survey:
     """Sort the files that are there. Raises if any belongs to someone else."""
-    ledger = read_ledger(records / _LEDGER)
-    ours, leftovers, foreign = {}, [], []
-    for path in dict.fromkeys([*_files_below(folder), *_files_below(records)]):
-        stamp = ledger.stamps.get(_entry(path, folder, records))
+    # Files before ledgers: a running shard lists a file before it appears.
+    files = dict.fromkeys([*_files_below(folder), *_files_below(records)])
+    ledgers = {path: read_ledger(path) for path in ledger_files(records)}
+    survey, foreign = _Survey(), []
+    for path in files:
+        entry = _entry(path, folder, records)
+        listing = [file for file, ledger in ledgers.items() if entry in ledger.stamps]
         if path.name.startswith(STAGING_PREFIX):
-            leftovers.append(path)
-        elif stamp and stamp.matches(path):
-            ours[path] = stamp
-        elif stamp:
+            survey.leftovers.append(path)
+        elif matching := [file for file in listing if ledgers[file].stamps[entry].matches(path)]:
+            survey.ours[path] = ledgers[matching[0]].stamps[entry]
+            if not path.is_relative_to(records):
+                survey.jobs.add(ledgers[matching[0]].job)
+        elif listing:
             raise InputError(
                 f"{path}: was changed after it was written; move it away, or choose another --out"
             )
-        elif path != records / _LEDGER:
+        elif path not in ledgers:
             foreign.append(str(path))
     if foreign:
         raise InputError(
             f"{folder}: holds files that chroma did not write ({first_few(sorted(foreign), 2)}); "
             "choose another --out"
         )
-    return _Survey(ledger.job, ours, leftovers)
+    return survey
 
 
 def _files_below(folder: Path) -> Iterator[Path]:
@@ -162,10 +154,3 @@ def _entry(path: Path, folder: Path, records: Path) -> str:
     if path.is_relative_to(records):
         return _RECORD + path.relative_to(records).as_posix()
     return path.relative_to(folder).as_posix()
-
-
-def _remove_empty(folder: Path, stop: Sequence[Path]) -> None:
-    with suppress(OSError):
-        while folder not in stop:
-            folder.rmdir()
-            folder = folder.parent

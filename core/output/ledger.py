@@ -41,6 +41,15 @@ class Ledger:
     stamps: dict[str, Stamp] = field(default_factory=dict)
 
 
+def ledger_file(records: Path, tag: str) -> Path:
+    """Each shard of a job has a ledger of its own."""
+    return records / f"written{tag}.jsonl"
+
+
+def ledger_files(records: Path) -> list[Path]:
+    return sorted([*records.glob("written.jsonl"), *records.glob("written.[0-9]*-of-[0-9]*.jsonl")])
+
+
 def read_ledger(path: Path) -> Ledger:
     if not path.exists():
         return Ledger()
@@ -58,9 +67,10 @@ def read_ledger(path: Path) -> Ledger:
         ) from error
 
 
-def write_ledger(path: Path, ledger: Ledger) -> None:
+def write_ledger(path: Path, ledger: Ledger, tag: str = "") -> None:
     head = json.dumps({"format": _FORMAT, "version": _VERSION, "job": ledger.job}).encode() + b"\n"
-    write_atomically(path, head + b"".join(_row(file, stamp) for file, stamp in ledger.stamps.items()))
+    rows = b"".join(_row(file, stamp) for file, stamp in ledger.stamps.items())
+    write_atomically(path, head + rows, tag)
 
 
 def append_to_ledger(path: Path, file: str, stamp: Stamp) -> None:

@@ -1,0 +1,53 @@
+"""Holding an output, so that no other run writes there but the other shards of the same split."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ..errors import InputError
+from .ledger import ledger_files
+from .shards import Shard
+
+_LOCK = ".lock"
+_PATIENCE = 2  # seconds: another shard may be trying the same idle lock
+
+
+@contextmanager
+def hold(folder: Path, records: Path, shard: Shard) -> Iterator[None]:
+    """Makes both folders, and removes them again if they stay empty."""
+    existing = [place for path in (folder, records) for place in (path, *path.parents) if place.exists()]
+    own = records / (_LOCK + shard.tag)
+    with ExitStack() as stack:
+        if shard.is_whole:
+            for place in (folder, records):
+                stack.callback(lambda place: ledger_files(records) or remove_empty(place, existing), place)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            records.mkdir(exist_ok=True)
+            stack.enter_context(FileLock(own).acquire(timeout=0))
+            stack.callback(_remove_if_unused, own)
+            for other in records.glob(f"{_LOCK}*"):
+                if other != own and not shard.is_siblings(other.name):
+                    with FileLock(other, timeout=_PATIENCE):
+                        pass
+        except Timeout as error:
+            raise InputError(f"{folder}: another run is writing here") from error
+        except OSError as error:
+            raise InputError(f"{error.filename}: cannot write here: {error.strerror}") from error
+        yield
+
+
+def remove_empty(folder: Path, stop: list[Path]) -> None:
+    """The folder and those above it, for as long as they are empty and not in `stop`."""
+    with suppress(OSError):
+        while folder not in stop:
+            folder.rmdir()
+            folder = folder.parent
+
+
+def _remove_if_unused(lock: Path) -> None:
+    if not ledger_files(lock.parent):
+        with suppress(OSError):
+            lock.unlink()
