@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 PACKAGES := cli pipelines core kernels
 NATIVE := CMakeLists.txt $(shell find kernels -name '*.cpp' -o -name '*.cu' -o -name '*.h' -o -name '*.cmake')
 
-.PHONY: demo test lint bench install
+.PHONY: demo test lint bench gpu-check install
 
 demo: install
 	$(BIN)/python -m chroma3d.cli.demo
@@ -25,6 +25,15 @@ bench: install
 	$(BIN)/python benchmarks/slicing.py
 	$(BIN)/python benchmarks/rasterizing.py
 	$(BIN)/python benchmarks/end_to_end.py
+
+# Stops at once if there is no GPU, as every test below would only be skipped.
+gpu-check: install $(VENV)/.dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA GPU")'
+	$(BIN)/wild3r doctor
+	$(BIN)/pytest -k "cuda or gpu"
+	$(BIN)/python benchmarks/slicing.py
+	$(BIN)/python benchmarks/rasterizing.py --device cuda
+	$(BIN)/python benchmarks/feedforward.py --device cuda
 
 install: $(VENV)/.kernels
 

@@ -1,0 +1,132 @@
+"""A damaged file of any format that we parse is either read, or refused with an InputError that names it.
+
+Each file gets 40 seeded kinds of damage. CHROMA3D_FUZZ_ROUNDS asks for more.
+"""
+
+import json
+import os
+import random
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from chroma3d.core.city.dataset import read_city
+from chroma3d.core.colmap.model import read_model
+from chroma3d.core.colmap.transforms import edit_transforms, read_transforms
+from chroma3d.core.errors import InputError
+from chroma3d.core.experiments.splits import find_split
+from chroma3d.core.grids.store import load_store
+from chroma3d.core.output.ledger import Ledger, Stamp, read_ledger, write_ledger
+from chroma3d.core.photos.formats import PhotoFormat
+from chroma3d.core.photos.reading import read_photo
+from chroma3d.core.photos.thumbnail import read_thumbnail
+from chroma3d.core.photos.writing import encode_photo
+from chroma3d.core.report.findings import read_findings
+from chroma3d.core.scene.store import read_scene
+from photo_files import camera_exif, icc_profile, smooth_pixels, write_with_pillow, xmp_packet
+from shoots import write_model
+
+ROUNDS = int(os.environ.get("CHROMA3D_FUZZ_ROUNDS", 40))
+HERE = Path(__file__).parent
+NAMES = ["a.jpg", "b.jpg", "c.jpg"]
+EXTREMES = [b"\0\0\0\0", b"\xff\xff\xff\xff", b"\xff\xff\xff\x7f", b"\x7f\xff\xff\xff", b"\0\0\xc0\x7f"]
+WORDS = [b"-1", b"0", b"1e999", b"nan", b"99999999999999999999", b"null", b"[]", b'"x"', b"{}", b"", b"\xe9"]
+
+
+def damaged(data, rng):
+    """Mostly near the start, where the structure is."""
+    at = int(len(data) * rng.random() ** rng.choice([1, 4]))
+    words = list(re.finditer(rb'"[^"\n]*"|[\w.+-]+', data[:4000]))
+    word = rng.choice(words) if words else re.match(b"", data)
+    return rng.choice(
+        [
+            data[:at],
+            data[:at] + rng.randbytes(1) + data[at + 1 :],
+            data[:at] + rng.choice(EXTREMES) + data[at + 4 :],
+            data[:at] + data[at + rng.randint(1, 30) :],
+            data[: word.start()] + rng.choice(WORDS) + data[word.end() :],
+            data[: word.start()] + rng.choice(WORDS) + data[word.end() :],
+        ]
+    )
+
+
+def fuzz(path, read):
+    original, refused = path.read_bytes(), 0
+    read()
+    for seed in range(ROUNDS):
+        path.write_bytes(damaged(original, random.Random(seed)))
+        try:
+            read()
+        except InputError as error:
+            assert str(path.parent) in str(error), f"seed {seed}"
+            refused += 1
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    assert refused > 0
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+def test_photos_with_their_metadata(tmp_path, suffix):
+    path = tmp_path / f"a.{suffix}"
+    pixels = smooth_pixels(8, 8)
+    write_with_pillow(path, pixels, exif=camera_exif(6), xmp=xmp_packet(), icc_profile=icc_profile())
+
+    def convert():
+        photo = read_photo(path, max_pixels=10_000)
+        assert np.isfinite(read_thumbnail(path, 8).unit_rgb()).all()
+        for format in (PhotoFormat.JPEG, PhotoFormat.PNG, PhotoFormat.TIFF, PhotoFormat.WEBP):
+            assert encode_photo(photo, format)
+
+    fuzz(path, convert)
+
+
+@pytest.mark.parametrize("form", ["bin", "txt"])
+@pytest.mark.parametrize("part", ["cameras", "images", "points3D", "rigs", "frames"])
+def test_colmap_models(tmp_path, part, form):
+    write_model(tmp_path, NAMES, text=form == "txt")
+    fuzz(tmp_path / f"{part}.{form}", lambda: read_model(tmp_path))
+
+
+def test_transforms(tmp_path):
+    path = tmp_path / "transforms.json"
+    for name in NAMES:
+        (tmp_path / name).touch()
+    frames = [{"file_path": name, "mask_path": "c.jpg"} for name in NAMES[:2]]
+    path.write_text(json.dumps({"frames": frames, "test_filenames": ["a.jpg"], "ply_file_path": "c.jpg"}))
+    fuzz(path, lambda: read_transforms(path) and edit_transforms(path, {"a.jpg": "a.png"}, {"b.jpg"}))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("test.txt", "a.jpg\n"), ("a.tsv", "filename\tid\tsplit\na.jpg\t0\ttest\nb.jpg\t1\ttrain\n")],
+)
+def test_split_files(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    fuzz(tmp_path / name, lambda: find_split([tmp_path], NAMES))
+
+
+def test_ledgers(tmp_path):
+    path = tmp_path / "written.jsonl"
+    write_ledger(path, Ledger("job", {"a.jpg": Stamp(1, 2, 3)}))
+    fuzz(path, lambda: read_ledger(path))
+
+
+@pytest.mark.parametrize(
+    ("subject", "name", "read"),
+    [
+        ("grids", "manifest.json", load_store),
+        ("grids", "grids.safetensors", load_store),
+        ("scene", "manifest.json", read_scene),
+        ("scene", "scene.ply", read_scene),
+        ("scene", "looks.safetensors", read_scene),
+        ("city", "scene-0000/scene.json", read_city),
+        ("report", "findings.json", read_findings),
+    ],
+)
+def test_our_own_formats(tmp_path, subject, name, read):
+    folder = shutil.copytree(HERE / subject / "version-1", tmp_path / subject)
+    fuzz(folder / name, lambda: read(folder))
