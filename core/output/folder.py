@@ -16,7 +16,7 @@ from ..errors import InputError
 from ..wording import first_few
 from .atomic import STAGING_PREFIX, atomic_file
 from .ledger import Ledger, Stamp, append_to_ledger, ledger_file, ledger_files, read_ledger, write_ledger
-from .locking import hold, remove_empty
+from .locking import hold, is_being_written, remove_empty
 from .shards import WHOLE, Shard
 
 _RECORD = "//"  # starts the ledger's name for a record, as no relative path can
@@ -40,12 +40,12 @@ class Output:
         self._ledger = ledger_file(records, shard.tag)
         self._lock = threading.Lock()
         self._begun = False
-        survey = _survey(folder, records)
+        survey = _survey(folder, records, job)
         resumes = bool(survey.jobs) and not overwrite
         if resumes and survey.jobs != {job}:
+            replacing = "pass --overwrite to replace them, or " if shard.is_whole else ""
             raise InputError(
-                f"{folder}: holds results from other photos or settings; "
-                "pass --overwrite to replace them, or choose another --out"
+                f"{folder}: holds results from other photos or settings; {replacing}choose another --out"
             )
         self._done = {
             path: stamp
@@ -56,6 +56,11 @@ class Output:
         for path in survey.leftovers:
             if not shard.is_siblings(path.name):
                 path.unlink(missing_ok=True)
+        if not shard.is_whole:
+            self._begin()  # first, so that of two shards that start together, one sees the other
+            for ledger in ledger_files(records):
+                if read_ledger(ledger).job != job and is_being_written(ledger):
+                    raise InputError(f"{folder}: another shard is writing here from other photos or settings")
 
     def has(self, target: Path) -> bool:
         """Whether this very job already wrote `target`."""
@@ -101,16 +106,17 @@ def open_output(
     if overwrite and not shard.is_whole:
         raise InputError("--overwrite: with --shard, it would remove the others' work; choose a new --out")
     if not ledger_files(records):
-        _survey(folder, records)  # refuse before so much as a lock is put among other people's files
+        _survey(folder, records, job)  # refuse before so much as a lock is put among other people's files
     with hold(folder, records, shard):
         yield Output(folder, records, job, overwrite, keep, shard)
 
 
-def _survey(folder: Path, records: Path) -> _Survey:
+def _survey(folder: Path, records: Path, job: str) -> _Survey:
     """Sort the files that are there. Raises if any belongs to someone else."""
     # Files before ledgers: a running shard lists a file before it appears.
     files = dict.fromkeys([*_files_below(folder), *_files_below(records)])
-    ledgers = {path: read_ledger(path) for path in ledger_files(records)}
+    found = [(path, read_ledger(path)) for path in ledger_files(records)]
+    ledgers = dict(sorted(found, key=lambda pair: pair[1].job != job))  # two jobs may write the same bytes
     survey, foreign = _Survey(), []
     for path in files:
         entry = _entry(path, folder, records)

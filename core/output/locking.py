@@ -1,5 +1,6 @@
 """Holding an output, so that no other run writes there but the other shards of the same split."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from .ledger import ledger_files
 from .shards import Shard
 
 _LOCK = ".lock"
+_LOCKS = re.compile(r"\.lock(\.[0-9]+-of-[0-9]+)?")
 _PATIENCE = 2  # seconds: another shard may be trying the same idle lock
 
 
@@ -26,10 +28,10 @@ def hold(folder: Path, records: Path, shard: Shard) -> Iterator[None]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             records.mkdir(exist_ok=True)
-            stack.enter_context(FileLock(own).acquire(timeout=0))
+            stack.enter_context(FileLock(own).acquire(timeout=0 if shard.is_whole else _PATIENCE))
             stack.callback(_remove_if_unused, own)
             for other in records.glob(f"{_LOCK}*"):
-                if other != own and not shard.is_siblings(other.name):
+                if other != own and _LOCKS.fullmatch(other.name) and not shard.is_siblings(other.name):
                     with FileLock(other, timeout=_PATIENCE):
                         pass
         except Timeout as error:
@@ -37,6 +39,15 @@ def hold(folder: Path, records: Path, shard: Shard) -> Iterator[None]:
         except OSError as error:
             raise InputError(f"{error.filename}: cannot write here: {error.strerror}") from error
         yield
+
+
+def is_being_written(ledger: Path) -> bool:
+    """Whether the run that a ledger belongs to is still at work."""
+    try:
+        with FileLock(ledger.with_name(_LOCK + ledger.stem.removeprefix("written")), timeout=0):
+            return False
+    except Timeout:
+        return True
 
 
 def remove_empty(folder: Path, stop: list[Path]) -> None:

@@ -1,9 +1,13 @@
 """`chroma apply --shard`: several machines fill one output."""
 
+import shutil
 import subprocess
 
 import pycolmap
 import pytest
+from chroma3d.core.errors import InputError
+from chroma3d.core.output.folder import open_output
+from chroma3d.core.output.shards import Shard
 from commandline import PROGRAM, chroma, refusal
 from filelock import FileLock
 from shoots import names_in, write_grids, write_workspace
@@ -74,6 +78,25 @@ def test_shards_of_other_settings_are_never_mixed():
     assert "other photos or settings" in refusal(*APPLY, "--shard", "2/2", "--quality", 80)
     assert "choose a new --out" in refusal(*APPLY, "--shard", "2/2", "--overwrite")
     chroma(*APPLY, "--quality", 80, "--overwrite")
+
+
+def test_shards_of_two_jobs_that_start_together_are_not_mixed(tmp_path):
+    places = tmp_path / "out", tmp_path / "out.chroma"
+    with (
+        open_output(*places, "one job", overwrite=False, shard=Shard(1, 2)),
+        pytest.raises(InputError, match="other photos or settings"),
+        open_output(*places, "another", overwrite=False, shard=Shard(2, 2)),
+    ):
+        pass
+
+
+def test_the_lists_of_a_deleted_output_do_not_stop_a_new_split(tmp_path):
+    command = "apply", "grids", "scene/images", "--out", "out"
+    for count, quality in ((2, 95), (3, 80)):
+        shutil.rmtree("out", ignore_errors=True)
+        for number in range(1, count + 1):
+            chroma(*command, "--quality", quality, "--shard", f"{number}/{count}")
+    assert "kept 4 photos" in chroma(*command, "--quality", 80).stderr
 
 
 @pytest.mark.parametrize("shard", ["0/2", "3/2", "2", "a/b"])
