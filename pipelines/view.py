@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import Field
 
-from ..core.collection.finding import Entry, Failure, find_photos
+from ..core.collection.finding import Entry, Failure, find_photos, is_video
 from ..core.collection.pairing import pair_names
 from ..core.collection.walking import portable_name
 from ..core.errors import InputError
@@ -22,6 +22,7 @@ from ..core.running.threads import thread_limit
 from ..core.scene.layout import Layout
 from ..core.scene.looks import with_look
 from ..core.scene.store import Scene, read_scene
+from ..core.video.frames import FrameChoice, frame_number
 from ..core.viewer.panel import Exhibit, Panel, Relit
 from ..core.viewer.server import LOOPBACK, is_loopback, is_own_page, open_server, url_of
 from ..core.viewer.stage import Stage
@@ -86,16 +87,22 @@ def view_scene(
 
 
 def _find_photos(source: Path, photos: Path | None, known: Viewpoints, notes: list[str]) -> dict[str, Entry]:
-    """By their cameras' names. Unless told, it tries the folder from which `reconstruct` named the scene."""
+    """By their cameras' names. Unless told, it tries the folder or video that the scene is named for."""
+    frames = FrameChoice(0, tuple(known.chosen))
 
     def within(folder: Path) -> dict[str, Entry]:
-        entries = {entry.name: entry for entry in find_photos(folder).photos}
+        entries = {entry.name: entry for entry in find_photos(folder, frames=frames).photos}
         return {view: entries[name] for name, view in pair_names(entries, known.chosen).items()}
 
     if photos is None:
         scene = source.resolve()
-        with suppress(InputError):
-            return within(scene.with_name(scene.name[:-6])) if scene.name[1:].endswith("-scene") else {}
+        stem = scene.name.removesuffix("-scene")
+        places = [scene.with_name(stem)] if stem and stem != scene.name else []
+        if places and any(frame_number(name) is not None for name in known.chosen):
+            places += sorted(path for path in scene.parent.iterdir() if path.stem == stem and is_video(path))
+        for place in places:
+            with suppress(InputError):
+                return within(place)
         return {}
     if not known.chosen:
         raise InputError(f"--photos {photos}: a lone PLY has no cameras; give them with --cameras")

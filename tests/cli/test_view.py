@@ -19,6 +19,7 @@ from PIL import Image
 from rendering import dots, psnr, saved
 from scipy.spatial.transform import Rotation
 from splat_scenes import facing_camera
+from videos import view_at, write_video
 from webgl import canvas, chromium, until, visit
 
 pytest.importorskip("viser")
@@ -51,6 +52,15 @@ def scene(tmp_path_factory):
 def browser():
     with chromium() as started:
         yield started
+
+
+def test_a_scene_finds_its_own_frames_in_the_video_that_it_is_named_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("CHROMA3D_CACHE", str(tmp_path / "cache"))
+    write_video(tmp_path / "walk.mp4", [view_at(200 + number) for number in range(40)])
+    names, made = ["frame_000003.jpg", "frame_000004.jpg"], balls()
+    made = replace(made, cameras=dict(zip(names, made.cameras.values(), strict=True)), reference=names[1])
+    with view_scene(saved(made, tmp_path / "walk-scene"), settings=ANY_PORT) as result:
+        assert result.photos == 2
 
 
 def shows(splats, camera, background=(0, 0, 0)):
