@@ -9,7 +9,7 @@ from ..core.collection.finding import Entry, Failure, find_photos
 from ..core.errors import InputError
 from ..core.photos.reading import read_header
 from ..core.resources import MemoryBudget
-from ..core.scores.metrics import Scores, mean_scores, score
+from ..core.scores.metrics import MAX_PSNR, Scores, mean_scores, score
 from ..core.scores.pairs import pair_up, read_pair
 from ..core.wording import count, first_few
 from .scoring import LpipsChoice, ScoreResult, ScoreRow, describe_sizes, load_lpips, lpips_limits
@@ -64,6 +64,11 @@ def compare_pictures(
         )
     if resized:
         notes.append(f"the larger of each pair was reduced to the other's size: {first_few(sorted(resized))}")
+    if equal := [name for name, scores in photos.items() if scores.psnr >= MAX_PSNR]:
+        notes.append(
+            f"equal to the truth, which counts as {MAX_PSNR:.0f} dB in the mean: {first_few(equal)}; "
+            "--exclude leaves a reference out"
+        )
     rows = (ScoreRow("mean", mean_scores(list(photos.values())), photos),)
     return ScoreResult(
         protocol=f"{ours.root} against {true.root}, paired by name" + (", masked" if settings.masks else ""),

@@ -29,7 +29,7 @@ class Lpips:
     def __init__(self, network: Network, device: str) -> None:
         """torchvision fetches the weights at first use, and keeps them in torch's cache."""
         if not (find_spec("torchmetrics") and find_spec("torchvision")):
-            raise NoLpips("needs the lpips extra; in the project's folder, run: pip install '.[lpips]'")
+            raise NoLpips("needs the lpips extra; in the project's folder, run: pip install -e '.[lpips]'")
         self._device, self._lock = choose_device(device), threading.Lock()
         self._metric = _load(network).to(self._device)
 

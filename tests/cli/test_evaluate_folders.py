@@ -115,14 +115,14 @@ def test_without_the_extra_the_column_says_so_and_a_note_says_what_to_do(folders
     monkeypatch.setitem(sys.modules, "torchmetrics", None)
     result = chroma("evaluate", *folders)
     assert result.stdout.splitlines()[2].split().count("n/a") == 2
-    assert "pip install '.[lpips]'" in result.stderr
+    assert "pip install -e '.[lpips]'" in result.stderr
 
 
 def test_without_weights_there_is_no_lpips(folders, monkeypatch):
     install_lpips(monkeypatch, URLError("no route"))
     result = evaluated(*folders, lpips="vgg")
     assert result["lpips"] is None and result["rows"][0]["scores"]["lpips"] is None
-    assert "weights could not be had" in result["notes"][0]
+    assert "weights could not be had" in result["notes"][-1]
 
 
 def test_lpips_is_computed_before_and_after_the_colour_fit(folders, monkeypatch):
@@ -131,7 +131,7 @@ def test_lpips_is_computed_before_and_after_the_colour_fit(folders, monkeypatch)
     scores = result["rows"][0]["photos"]["a.png"]
     assert result["lpips"] == "vgg" and scores["lpips_cc"] < 0.01
     assert scores["lpips"] == pytest.approx((TRUE - DARK).mean() / 255, abs=1e-5)
-    assert "no LPIPS for pictures" in evaluated(*folders, "--resolution", 32, lpips="vgg")["notes"][0]
+    assert "no LPIPS for pictures" in evaluated(*folders, "--resolution", 32, lpips="vgg")["notes"][-1]
 
 
 def test_options_of_another_kind_of_evaluation_are_refused(folders):
@@ -164,3 +164,11 @@ def test_the_one_dark_photo_is_named_with_its_exposure_and_its_flicker(tmp_path)
 
 def test_photos_that_share_nothing_are_refused(folders):
     assert "no two photos overlap" in refusal("evaluate", folders[0])
+
+
+def test_a_picture_that_equals_its_truth_is_named_as_it_swamps_the_mean(tmp_path):
+    for folder in ("ours", "theirs"):
+        (tmp_path / folder).mkdir()
+        Image.new("RGB", (40, 40), "teal").save(tmp_path / folder / "same.png")
+    result = chroma("evaluate", tmp_path / "ours", tmp_path / "theirs", "--lpips", "none")
+    assert "100 dB in the mean: same.png" in result.stderr
