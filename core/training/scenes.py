@@ -13,6 +13,8 @@ from ..photos.reading import read_header
 
 _IMAGES = re.compile(r"(?:images|rgb)(?:_(\d+))?", re.IGNORECASE)  # the number is a reduction
 _NOT_PHOTOS = re.compile(r"(masks?|depths?|normals?)(_\d+)?", re.IGNORECASE)
+# Beside one of these, the subfolders of images/ are cameras of one scene, and other folders are its products.
+_WORKSPACE = {"sparse", "dense", "colmap", "database.db", "transforms.json"}
 HELD_OUT_ONE_IN = 20
 MIN_TO_HOLD_OUT = 4  # with fewer scenes, losing one costs more than its score is worth
 
@@ -74,10 +76,11 @@ def _walk(folder: Path, name: str, long_side: int, visited: set[Path]) -> Iterat
         child for child in sorted(set(children) - set(photos), key=natural_key) if (folder / child).is_dir()
     ]
 
-    if scene := _best_copy(folder, name, folders, long_side):
+    scene, is_workspace = _best_copy(folder, name, folders, long_side), bool(_WORKSPACE & set(children))
+    if scene and (is_workspace or any("/" not in photo for photo in scene.photos)):
         yield scene
-        return
-    if photos:
+        folders = [] if is_workspace else [child for child in folders if not _IMAGES.fullmatch(child)]
+    elif photos:
         yield Scene(name, folder, folder, tuple(photos))
     if {"gaussian_splat", "nerfstudio"} <= set(folders):  # DL3DV's benchmark holds each scene twice
         folders.remove("nerfstudio")

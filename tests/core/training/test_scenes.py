@@ -26,6 +26,13 @@ def test_plain_folders_and_workspaces_at_any_depth(tmp_path):
     assert folders(tmp_path / "garden") == {".": "."}
 
 
+def test_a_folder_called_images_makes_no_workspace_by_itself(tmp_path):
+    scenes = ["images/a", "images/b", "other", "trip/images", "trip/zoo"]
+    for name in scenes:
+        write_scene(tmp_path / name)
+    assert list(folders(tmp_path).values()) == scenes
+
+
 def test_dl3dv_as_downloaded_and_as_its_benchmark(tmp_path):
     write_scene(tmp_path / "1K/0a1b/images_8", FRAMES)
     (tmp_path / "1K/0a1b/transforms.json").write_text("{}")
