@@ -3,7 +3,7 @@
     python benchmarks/feedforward_effects.py CITY WEIGHTS CONTROL --hold-out N [--picture FILE.png]
 
 Scores WEIGHTS and CONTROL, which was trained with `--targets inputs`, on the city's last N scenes. Each
-effect is measured without the other: docs/feedforward.md has the protocol.
+effect is measured without the other: docs/results.md has the protocol.
 """
 
 import argparse

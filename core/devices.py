@@ -26,6 +26,12 @@ def choose_device(wanted: str) -> Literal["cpu", "cuda"]:
     return "cpu" if reason else "cuda"
 
 
+def network_device(wanted: str) -> tuple[Literal["cpu", "cuda"], str]:
+    """For a pass that needs no gsplat, and why. With no GPU, even `cuda` is the CPU."""
+    reason = "the CPU was asked for" if wanted == "cpu" else why_no_cuda()
+    return ("cpu", reason) if reason else ("cuda", "torch finds a GPU")
+
+
 def slicing_device(wanted: str) -> Literal["cpu", "cuda"]:
     """Only on request a GPU: decoding and encoding set the pace, and importing torch would add seconds."""
     if wanted != "cuda":

@@ -7,6 +7,7 @@ import torch
 
 from ..core.collection.finding import Collection, Entry
 from ..core.collection.thumbnails import read_thumbnails
+from ..core.devices import network_device
 from ..core.errors import InputError
 from ..core.feedforward.memory import check_memory
 from ..core.feedforward.photos import READ_SIDES, guess_scene
@@ -32,7 +33,6 @@ def run_network(
     collection: Collection,
     reference: Entry | None,
     checkpoint: Checkpoint,
-    device: torch.device,
     settings: ReconstructSettings,
     watch: Stopwatch,
 ) -> Passed:
@@ -41,7 +41,8 @@ def run_network(
     if reference and reference not in entries:
         reference = replace(reference, name=free_name(reference.name, collection))
         entries.append(reference)
-    check_memory(checkpoint, len(entries), device.type)
+    device, _ = network_device(settings.device)
+    check_memory(checkpoint, len(entries), device)
     given = workspace_poses(collection)
     previews = read_thumbnails(entries, READ_SIDES * checkpoint.sizes.side, workers, settings.max_pixels)
     names = [entry.name for entry in previews.entries]

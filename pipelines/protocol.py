@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import Field
 
 from ..core.collection.finding import Entry
+from ..core.devices import network_device
 from ..core.errors import Chroma3dError, InputError
 from ..core.experiments.cropping import SIDE, halves, square
 from ..core.experiments.datasets import Dataset, find_dataset, load_dataset
@@ -137,14 +138,16 @@ def _method(settings: ProtocolSettings) -> _Method:
     from ..core.feedforward.memory import check_memory
     from ..core.feedforward.protocol import right_half
 
-    device = choose_backend(settings.device)[0]
-    name = f"feedforward on the {device.type}, {settings.test_poses} test poses; a scene for each left half"
+    device, drawing_device = network_device(settings.device)[0], choose_backend(settings.device)[0]
+    name = f"feedforward on the {device}, {settings.test_poses} test poses; a scene for each left half"
 
     def by_network(context: Capture, test: Sequence[View], settings: ProtocolSettings) -> Iterator[_Answer]:
-        check_memory(weights, len(context.views) + 2, device.type)
+        check_memory(weights, len(context.views) + 2, device)
         network = weights.load(device)
         for view in test:
-            yield _Answer(*right_half(network, context.views, view, settings.test_poses), name)
+            yield _Answer(
+                *right_half(network, context.views, view, settings.test_poses, drawing_device), name
+            )
 
     return by_network
 

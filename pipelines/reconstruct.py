@@ -9,6 +9,7 @@ import torch
 
 from ..core.collection.finding import Collection, Entry, Failure
 from ..core.colmap.workspace import RECORDS_FOLDER
+from ..core.devices import network_device
 from ..core.errors import InputError
 from ..core.output.folder import Output, open_output
 from ..core.output.guard import check_apart
@@ -126,9 +127,12 @@ def _reconstruct(
     checkpoint: Checkpoint,
     watch: Stopwatch,
 ) -> ReconstructResult:
-    device, reason = choose_backend(settings.device)
     if settings.refine or settings.method != "feedforward":
+        device, reason = choose_backend(settings.device)
         check_fit_memory(collection, device, settings)
+    else:
+        name, reason = network_device(settings.device)
+        device = torch.device(name)
     settings.tell(f"Device: {device.type} ({reason})")
     built, choice = _build(collection, reference, weights, device, settings, checkpoint, watch)
 
@@ -182,7 +186,7 @@ def _build(
     from .feedforward import run_network
 
     assert weights is not None
-    passed = run_network(collection, reference, weights, device, settings, watch)
+    passed = run_network(collection, reference, weights, settings, watch)
     if settings.method == "feedforward" and not settings.refine:
         return passed.built, notes
     prepared = prepare_refinement(collection, passed, settings)

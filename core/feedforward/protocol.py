@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 import numpy as np
+import torch
 
 from ...kernels.rasterize.inputs import Camera
 from ..experiments.cropping import halves
@@ -21,7 +22,7 @@ TestPoses = Literal["paper", "fitted"]
 
 
 def right_half(
-    network: Network, context: Sequence[View], test: View, poses: TestPoses
+    network: Network, context: Sequence[View], test: View, poses: TestPoses, drawing_device: torch.device
 ) -> tuple[np.ndarray, float]:
     """[h, w / 2, 3] uint8 of a square view, in the look of its left half; and the first pass's seconds."""
     views = halves(test)[0], *context, test
@@ -32,7 +33,8 @@ def right_half(
     *again, target = map(_on_cpu, infer_cameras(network, pictures))
     camera = carried(target, again, [*map(_on_cpu, scene.cameras)], poses)
     _, right = halves(replace(test, camera=camera.resized(test.camera.width, test.camera.height)))
-    return draw(scene.splats, right.camera).rgb8(scene.background), seconds
+    splats = scene.splats.map(lambda rows: rows.to(drawing_device))
+    return draw(splats, right.camera).rgb8(scene.background), seconds
 
 
 def carried(camera: Camera, second: Sequence[Camera], first: Sequence[Camera], poses: TestPoses) -> Camera:

@@ -85,7 +85,8 @@ def test_pausing_and_recomputing_change_nothing(data, tmp_path):
         )
 
 
-def test_two_sharded_processes_continue_what_one_began_as_it_would(data, tmp_path):
+@pytest.mark.parametrize("sharing", [[], ["--fsdp", "--recompute"]])
+def test_two_processes_continue_what_one_began_as_it_would(data, tmp_path, sharing):
     options = ["--batch", 2, "--views", 2, 2, "--hold-out", 1, "--report-every", 2]
     alone = wild3r(*paper(data, tmp_path / "one"), *options)
     wild3r(*paper(data, tmp_path / "two"), *options, "--stop-at", 1)
@@ -111,7 +112,7 @@ def test_two_sharded_processes_continue_what_one_began_as_it_would(data, tmp_pat
     torchrun.append(f"{program}; t.VALIDATION_DRAWS = {trainer.VALIDATION_DRAWS}; w.main()")
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     process = subprocess.run(
-        [*map(str, [*torchrun, *paper(data, tmp_path / "two"), *options, "--fsdp", "--recompute", "--json"])],
+        [*map(str, [*torchrun, *paper(data, tmp_path / "two"), *options, *sharing, "--json"])],
         env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
         cwd=tmp_path,
         capture_output=True,

@@ -26,11 +26,11 @@ class Objective:
     device: torch.device  # the rasterizer's, which is the CPU where gsplat cannot run
 
     def __call__(
-        self, network: Network, prediction: Prediction, scene: int, example: Example, *, guided: bool = False
+        self, network: Network, prediction: Prediction, scene: int, example: Example
     ) -> dict[str, Tensor]:
         """The loss of one of the prediction's scenes, and its terms before their weights."""
         recipe, truth, depth = self.recipe, example.rig(), prediction.depth[scene]
-        rgb, drawn_depth = self.redraw(network, prediction, scene, truth if guided else prediction.rig(scene))
+        rgb, drawn_depth = self.redraw(network, prediction, scene, prediction.rig(scene))
         known = example.depth > 0
         if recipe.targets == "inputs":
             known &= ~example.covered  # transients are to stay, and the city has no depth for them

@@ -30,9 +30,6 @@ class Recipe:
     depth_weight: float = 0.2  # eq. 2, like the next two
     consistency_weight: float = 0.02
     camera_weight: float = 2.0
-    guided_share: float = (
-        0.0  # of the steps: the first ones, where the true cameras place and draw the splats
-    )
 
     def rate_at(self, step: int) -> float:
         """The learning rate of a step, counted from 0: a straight rise, then half a cosine."""

@@ -42,13 +42,10 @@ class Trainer(Learner[Network, Recipe, Draw]):
         ]
 
     def losses(self, draw: Draw) -> dict[str, Tensor]:
-        recipe = self.recipe
         examples = [example.to(self.team.device) for example in draw.examples]
         prediction = self.shared(torch.stack([example.pictures for example in examples]))
-        guided = self.steps_done < recipe.guided_share * recipe.steps
         scenes = [
-            self.objective(self.model, prediction, scene, example, guided=guided)
-            for scene, example in enumerate(examples)
+            self.objective(self.model, prediction, scene, example) for scene, example in enumerate(examples)
         ]
         return {name: torch.stack([terms[name] for terms in scenes]).mean() for name in scenes[0]}
 

@@ -47,6 +47,17 @@ def crowded():
     return fit(with_view(square_capture(CROWDED), SHADED, rgb=in_shade(CROWDED[SHADED])), REFERENCE)
 
 
+def test_a_pixel_counts_in_the_loss_as_far_as_the_harmonizer_is_confident():
+    capture = square_capture(EMPTY[1:4])
+    confidence = np.tile(np.linspace(0.1, 1, SIZE[0], dtype=np.float32), (SIZE[1], 1))
+    plain, weighted = (
+        Fit(each, 0, SETTINGS, torch.device("cpu"))._target(1).weight
+        for each in (capture, with_view(capture, 1, confidence=confidence))
+    )
+    assert plain.mean() > 0.5
+    np.testing.assert_allclose(weighted, plain.numpy() * cv2.resize(confidence, plain.shape[::-1]), atol=1e-5)
+
+
 def test_the_scene_is_right_from_a_new_place_and_within_the_budget(crowded):
     assert psnr(crowded.splats, NEW_PLACE) > 22
     assert 0.7 * SETTINGS.gaussians < len(crowded.splats) <= SETTINGS.gaussians
