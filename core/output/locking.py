@@ -23,13 +23,12 @@ def hold(folder: Path, records: Path, shard: Shard) -> Iterator[None]:
     own = records / (_LOCK + shard.tag)
     with ExitStack() as stack:
         if shard.is_whole:
-            for place in (folder, records):
-                stack.callback(lambda place: ledger_files(records) or remove_empty(place, existing), place)
+            stack.callback(_remove_folders_if_unused, folder, records, existing)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             records.mkdir(exist_ok=True)
             stack.enter_context(FileLock(own).acquire(timeout=0 if shard.is_whole else _PATIENCE))
-            stack.callback(_remove_if_unused, own)
+            stack.callback(_remove_lock_if_unused, own)
             for other in records.glob(f"{_LOCK}*"):
                 if other != own and _LOCKS.fullmatch(other.name) and not shard.is_siblings(other.name):
                     with FileLock(other, timeout=_PATIENCE):
@@ -58,7 +57,13 @@ def remove_empty(folder: Path, stop: list[Path]) -> None:
             folder = folder.parent
 
 
-def _remove_if_unused(lock: Path) -> None:
+def _remove_folders_if_unused(folder: Path, records: Path, stop: list[Path]) -> None:
+    if not ledger_files(records):
+        remove_empty(records, stop)
+        remove_empty(folder, stop)
+
+
+def _remove_lock_if_unused(lock: Path) -> None:
     if not ledger_files(lock.parent):
         with suppress(OSError):
             lock.unlink()
