@@ -1,9 +1,9 @@
 """Whether a trained feed-forward network follows the reference's light and leaves transients out.
 
-    python benchmarks/feedforward_effects.py CITY WEIGHTS CONTROL --hold-out N [--picture FILE.png]
+    python benchmarks/feedforward_effects.py CITY WEIGHTS CONTROL [--hold-out-views N] [--picture FILE.png]
 
-Scores WEIGHTS and CONTROL, which was trained with `--targets inputs`, on the city's last N scenes. Each
-effect is measured without the other: docs/results.md has the protocol.
+Scores WEIGHTS and CONTROL, which was trained with `--targets inputs`, on the last N views of each scene, or
+on the whole of another city. Each effect is measured without the other: docs/results.md has the protocol.
 """
 
 import argparse
@@ -21,9 +21,9 @@ from chroma3d.core.feedforward.training.sampling import Shot, make_example
 from chroma3d.core.feedforward.weights import open_checkpoint
 from PIL import Image
 
-DRAWS = 8  # of each scene
+DRAWS = 200  # over all scenes
 LEAST_MASK = 0.01  # of a picture
-PICTURED_SCENES = 8
+PICTURED = 8
 ROWS = {
     "light": "Under the reference's light",
     "wrong light": "The same, given a reference in another light",
@@ -91,21 +91,16 @@ def strip(networks, mixed, _, crowded):
     return torch.cat(tiles, 1)
 
 
-def report(networks, cameras, by_scene):
-    found = defaultdict(lambda: [[] for _ in by_scene])  # by row, then scene: pairs of scores
-    for index, drawn in enumerate(by_scene):
-        for trial in drawn:
-            for (row, ours), (_, control) in zip(
-                *(scores(n, cameras, *trial) for n in networks), strict=True
-            ):
-                found[row][index].append((ours, control))
+def report(networks, cameras, drawn):
+    found = defaultdict(list)  # by row: pairs of scores
+    for trial in drawn:
+        for (row, ours), (_, control) in zip(*(scores(n, cameras, *trial) for n in networks), strict=True):
+            found[row].append((ours, control))
     for row, title in ROWS.items():
-        if means := [np.mean(pairs, 0) for pairs in found[row] if pairs]:
-            (ours, control), gains = np.mean(means, 0), np.subtract(*np.transpose(means))
-            gain = f"{gains.mean():+.2f} ± {gains.std() / max(1, len(gains) - 1) ** 0.5:.2f}"
-            print(
-                f"| {cameras} | {title} | {ours:.2f} | {control:.2f} | {gain} | {sum(map(len, found[row]))} |"
-            )
+        if found[row]:
+            ours, control = np.mean(found[row], 0)
+            cells = f"{ours:.1f} | {control:.1f} | {ours - control:+.1f} | {len(found[row])}"
+            print(f"| {cameras} | {title} | {cells} |")
 
 
 @torch.no_grad()
@@ -114,20 +109,20 @@ def main():
     parser.add_argument("city", type=Path)
     parser.add_argument("weights")
     parser.add_argument("control")
-    parser.add_argument("--hold-out", type=int, required=True, help="as in training")
-    parser.add_argument("--views", type=int, default=3, help="shown at once, with the reference")
+    parser.add_argument("--hold-out-views", type=int, help="as in training")
+    parser.add_argument("--views", type=int, default=2, help="shown at once, with the reference")
     parser.add_argument("--picture", type=Path)
     arguments = parser.parse_args()
     networks = [open_checkpoint(source).load() for source in (arguments.weights, arguments.control)]
     random, side = np.random.default_rng(0), networks[0].sizes.side
-    scenes = read_city(arguments.city)[-arguments.hold_out :]
-    by_scene = [[trials(scene, arguments.views, side, random) for _ in range(DRAWS)] for scene in scenes]
-    print("| Cameras | PSNR in dB | Trained | Control | Gain, with its standard error | Pictures |")
+    scenes = [scene.split(arguments.hold_out_views or scene.views)[1] for scene in read_city(arguments.city)]
+    drawn = [trials(scenes[index % len(scenes)], arguments.views, side, random) for index in range(DRAWS)]
+    print("| Cameras | PSNR in dB | Trained | Control | Gain | Pictures |")
     print("|---" * 6 + "|")
     for cameras in ("own", "true"):
-        report(networks, cameras, by_scene)
+        report(networks, cameras, drawn)
     if arguments.picture:
-        sheet = torch.cat([strip(networks, *drawn[0]) for drawn in by_scene[:PICTURED_SCENES]])
+        sheet = torch.cat([strip(networks, *trial) for trial in drawn[:PICTURED]])
         Image.fromarray((255 * sheet).round().byte().numpy()).save(arguments.picture)
 
 

@@ -40,6 +40,9 @@ def train_feedforward(
     hold_out: Annotated[
         int | None, Option(metavar="N", min=0, help="Validate on the last N scenes. By default, 1 in 20.")
     ] = None,
+    hold_out_views: Annotated[
+        int | None, Option(metavar="N", min=2, help="Validate on the last N views of every scene instead.")
+    ] = None,
     stop_at: StopAt = None,
     targets: Annotated[
         Literal["reference", "inputs"],
@@ -86,6 +89,7 @@ def train_feedforward(
         transients=transients,
         train_heads=train_heads or None,
         hold_out=hold_out,
+        hold_out_views=hold_out_views,
         recompute=recompute,
         fsdp=fsdp,
         stop_at=stop_at,

@@ -47,6 +47,7 @@ class FeedforwardTrainSettings(BaseModel):
     transients: float | None = Field(default=None, ge=0, le=1)
     train_heads: bool | None = None
     hold_out: NonNegativeInt | None = None  # the city's last scenes, to validate on. None: 1 in 20
+    hold_out_views: int | None = Field(default=None, ge=2)  # validate on each scene's last views instead
     recompute: bool = False  # gradient checkpointing
     fsdp: bool = False  # under torchrun, share out the weights, gradients and moments
     stop_at: PositiveInt | None = None  # pause after this step; the schedule stays that of `steps`
@@ -87,7 +88,12 @@ def train_feedforward(
         raise InputError(f"--weights: Wild3R starts from trained weights, and {WHERE_TO_GET}")
     check_apart(out, [city])
     check_start(out, settings.weights)
-    scenes, held_out = _split(city, settings.hold_out)
+    if settings.hold_out_views is None:
+        scenes, held_out = _split_scenes(city, settings.hold_out)
+    elif settings.hold_out is None:
+        scenes, held_out = _split_views(city, settings.hold_out_views)
+    else:
+        raise InputError("--hold-out-views: give either this or --hold-out")
     with join_team(settings.device, settings.threads) as team:
         return _train(scenes, held_out, out, settings, team)
 
@@ -132,7 +138,7 @@ def _train(
     )
 
 
-def _split(city: Path, held: int | None) -> tuple[list[CityScene], list[CityScene]]:
+def _split_scenes(city: Path, held: int | None) -> tuple[list[CityScene], list[CityScene]]:
     scenes = list(read_city(city))
     if held is None:
         held = 0 if len(scenes) < MIN_TO_HOLD_OUT else max(1, len(scenes) // HELD_OUT_ONE_IN)
@@ -141,6 +147,17 @@ def _split(city: Path, held: int | None) -> tuple[list[CityScene], list[CityScen
     if lone := next((scene for scene in scenes if scene.views < 2), None):
         raise InputError(f"{lone.files.folder}: has one view, and training takes at least 2")
     return scenes[: len(scenes) - held], scenes[len(scenes) - held :]
+
+
+def _split_views(city: Path, held: int) -> tuple[list[CityScene], list[CityScene]]:
+    scenes = read_city(city)
+    if short := next((scene for scene in scenes if scene.views < held + 2), None):
+        raise InputError(
+            f"--hold-out-views {held}: {short.files.folder} has {count(short.views, 'view')}, "
+            "and training needs at least 2 of them"
+        )
+    halves = [scene.split(held) for scene in scenes]
+    return [kept for kept, _ in halves], [last for _, last in halves]
 
 
 def _recipe(

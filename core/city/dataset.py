@@ -5,7 +5,7 @@ Scenes, views and lights are numbered from 0. Nothing here needs Mitsuba, and on
 
 import io
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -115,6 +115,7 @@ class CityScene:
 
     files: SceneFiles
     manifest: SceneManifest
+    first: int = 0  # the number that view 0 has in the files
 
     @classmethod
     def read(cls, folder: Path) -> "CityScene":
@@ -137,6 +138,14 @@ class CityScene:
     def lights(self) -> int:
         return len(self.manifest.lights)
 
+    def split(self, last: int) -> tuple["CityScene", "CityScene"]:
+        """The scene without its `last` views, and with only those."""
+        cut, views = self.views - last, self.manifest.views
+        before, after = (
+            self.manifest.model_copy(update={"views": part}) for part in (views[:cut], views[cut:])
+        )
+        return replace(self, manifest=before), replace(self, manifest=after, first=self.first + cut)
+
     def camera(self, view: int) -> "Camera":
         """In metres, with -y up and the origin at the foot of the target building's facade."""
         return self.manifest.views[view].camera(self.size)
@@ -146,23 +155,23 @@ class CityScene:
 
     def clean(self, view: int, light: int) -> np.ndarray:
         """[s, s, 3] uint8 sRGB, without transients."""
-        return self._read(self.files.clean(view, light), (3,), np.uint8)
+        return self._read(self.files.clean(self.first + view, light), (3,), np.uint8)
 
     def with_transients(self, view: int, light: int) -> np.ndarray:
         """[s, s, 3] uint8 sRGB. For a view that has no transients, this is the clean picture."""
         if not self.has_transients(view):
             return self.clean(view, light)
-        return self._read(self.files.transient(view, light), (3,), np.uint8)
+        return self._read(self.files.transient(self.first + view, light), (3,), np.uint8)
 
     def transient_mask(self, view: int) -> np.ndarray:
         """[s, s] bool: true where a transient covers any of the pixel. Its shadow is not included."""
         if not self.has_transients(view):
             return np.zeros((self.size, self.size), bool)
-        return self._read(self.files.mask(view), (), np.uint8) == 0
+        return self._read(self.files.mask(self.first + view), (), np.uint8) == 0
 
     def depth(self, view: int) -> np.ndarray:
         """[s, s] float32: z in the camera's frame at each pixel's centre, without transients; or `SKY`."""
-        return self._read(self.files.depth(view), (), np.float32)
+        return self._read(self.files.depth(self.first + view), (), np.float32)
 
     def _read(self, path: Path, channels: tuple[int, ...], dtype: type) -> np.ndarray:
         try:

@@ -64,8 +64,8 @@ PRESETS = {
     "full": (Architecture(), Splatting()),
     "tiny": (
         Architecture(
-            side=56,
-            patch=7,
+            side=32,
+            patch=4,
             width=64,
             heads=2,
             position_grid=8,
@@ -79,7 +79,7 @@ PRESETS = {
             pixel_width=16,
             depth_width=8,
             sh_degree=1,
-            scale_unit=0.008,
+            scale_unit=0.014,
         ),
         Splatting(voxel_size=0.008),
     ),

@@ -69,7 +69,17 @@ def test_tiny_learns_from_nothing_and_its_weights_load(data, tmp_path):
     tiny = ["train", data / "city", "--out", tmp_path, "--preset", "tiny", "--steps", 30, "--views", 2, 2]
     first, last = (wild3r(*tiny, "--batch", 1, "--threads", 1, "--stop-at", stop) for stop in (3, 30))
     assert last["psnr"] > first["psnr"] + 0.5
-    assert open_checkpoint(last["weights"]).load().sizes.side == 56
+    assert open_checkpoint(last["weights"]).load().sizes.side == 32
+
+
+def test_held_out_views_are_scored_and_never_trained_on(tmp_path):
+    city = write_city(tmp_path / "city", scenes=1)
+    tiny = ["train", city, "--preset", "tiny", "--steps", 2, "--threads", 1, "--hold-out-views", 2]
+    before = wild3r(*tiny, "--out", tmp_path / "before")
+    for path in city.glob("*/clean/00[23]-*.png"):
+        path.write_bytes((city / "scene-0000/clean/000-000.png").read_bytes())
+    after = wild3r(*tiny, "--out", tmp_path / "after")
+    assert after["loss"] == before["loss"] and after["psnr"] != before["psnr"]
 
 
 def test_pausing_and_recomputing_change_nothing(data, tmp_path):
@@ -132,6 +142,8 @@ def test_unusable_input_is_refused_before_anything_is_written(data, tmp_path, mo
     for options, cause in [
         (["--views", 1, 3], "--views 1 3"),
         (["--hold-out", 4], "only 4 finished scenes"),
+        (["--hold-out-views", 50], "training needs at least 2"),
+        (["--hold-out-views", 2, "--hold-out", 1], "either"),
         (["--weights", data / "vgg.safetensors"], "holds another model"),
         (["--features", data / "start.safetensors"], "neither a plain VGG"),
         (["--out", data / "city/run"], "lies inside the input"),

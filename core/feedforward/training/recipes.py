@@ -43,11 +43,15 @@ class Recipe:
 RECIPES = {
     "paper": Recipe(),
     "tiny": Recipe(
-        steps=6000,
-        views=(2, 4),
+        steps=4000,
+        batch=4,
+        views=(2, 2),
         learning_rate=2e-3,
         backbone_share=0.5,
         train_heads=True,
         features=NO_FEATURES,
+        depth_weight=0.01,  # a twentieth of the paper's, like the next two, so that colour leads
+        consistency_weight=0.001,
+        camera_weight=0.1,
     ),
 }
