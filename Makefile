@@ -12,8 +12,9 @@ NATIVE := CMakeLists.txt $(shell find kernels -name '*.cpp' -o -name '*.cu' -o -
 demo: install
 	$(BIN)/python -m chroma3d.cli.demo
 
+# A process for each core. Idle OpenMP threads must sleep, or they take the other processes' time.
 test: install $(VENV)/.dev
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: install $(VENV)/.dev $(PACKAGES:%=.mypy-path/chroma3d/%)
 	$(BIN)/ruff check
