@@ -12,6 +12,8 @@ from ..video.frames import FrameChoice, take_frames
 from ..wording import count, first_few
 from .walking import is_photo_name, list_files, portable_name
 
+MAX_PHOTOS = 20_000  # choosing pairs takes N x N tables, of 1.6 GB each at this size
+
 _UNREAD_SUFFIXES = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2"}
 _UNREAD_SUFFIXES |= {".avif", ".bmp", ".exr", ".gif", ".hdr", ".jp2", ".jxl", ".pgm", ".ppm", ".tga"}
 
@@ -99,6 +101,10 @@ def find_photos(
     if not names:
         where = root if is_video(root) else folder
         raise InputError(f"{where}: --exclude leaves none of its {count(len(found), 'photo')}")
+    if len(names) > MAX_PHOTOS:
+        raise InputError(
+            f"{root}: has {len(names):,} photos, and the limit is {MAX_PHOTOS:,}; take a part with --exclude"
+        )
 
     mask_of = _find_masks(masks, names) if masks else _declared_masks(workspace)
     if masks and (bare := [name for name in names if name not in mask_of]):

@@ -16,6 +16,8 @@ from ..errors import InputError
 from ..wording import first_few
 from .remarks import Remarks
 
+MAX_GAUSSIANS = 100_000_000  # 25 GB in the standard encoding
+
 _POSITION, _NORMAL = ["x", "y", "z"], ["nx", "ny", "nz"]
 _DC = [f"f_dc_{index}" for index in range(3)]
 _SCALE = [f"scale_{index}" for index in range(3)]
@@ -107,6 +109,10 @@ class _WithTidyHeader(io.BufferedReader):
         found = _HEADER.match(self.peek())
         lines = super().read(found.end() if found else 0).splitlines()
         tidy = b"".join(line.strip() + b"\n" for line in lines)
+        for claimed in map(int, re.findall(rb"(?m)^element\s+\S+\s+(\d+)$", tidy)):
+            if claimed > MAX_GAUSSIANS:
+                self.close()
+                raise InputError(f"{path}: claims {claimed:,} rows, and the limit is {MAX_GAUSSIANS:,}")
         self._header = io.BytesIO(re.sub(rb"[\x80-\xff]", b"?", tidy))
 
     def read(self, size: int | None = -1, /) -> bytes:

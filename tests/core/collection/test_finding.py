@@ -88,3 +88,10 @@ def test_a_workspaces_photos_are_those_in_images(tmp_path, sign):
 
 def test_a_subfolder_called_images_makes_no_workspace(tmp_path):
     assert names(find_photos(touch(tmp_path, "images/a.jpg", "more/b.jpg"))) == ["images/a.jpg", "more/b.jpg"]
+
+
+def test_one_photo_past_the_limit_is_refused_unless_it_is_excluded(tmp_path):
+    touch(tmp_path, *(f"{index}.jpg" for index in range(20_001)))
+    with pytest.raises(InputError, match="has 20,001 photos, and the limit is 20,000"):
+        find_photos(tmp_path)
+    assert len(find_photos(tmp_path, exclude=["7.jpg"]).photos) == 20_000

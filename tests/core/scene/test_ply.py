@@ -159,3 +159,11 @@ def test_a_wrong_count_is_refused(tmp_path, form, count):
     path.write_bytes(path.read_bytes().replace(b"vertex 1", b"vertex " + count))
     with pytest.raises(InputError, match=r"a\.ply: "):
         read_scene(path)
+
+
+@pytest.mark.parametrize("form", ["ascii", "binary_little_endian"])
+def test_a_count_past_the_limit_is_refused_from_the_header(tmp_path, form):
+    path = by_hand(tmp_path / "a.ply", [ONE], form)
+    path.write_bytes(path.read_bytes().replace(b"vertex 1", b"vertex 100000001"))
+    with pytest.raises(InputError, match=r"a\.ply: claims 100,000,001 rows, and the limit is 100,000,000$"):
+        read_scene(path)
