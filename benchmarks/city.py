@@ -30,11 +30,11 @@ def psnr(errors: np.ndarray) -> float:
     return float(-10 * np.log10(max(np.square(errors).mean(), 1e-10)))
 
 
-def scores(street: Path, name: str, picture: Picture, found: Path) -> Iterator[tuple[str, float]]:
+def scores(street: Path, name: str, light: str, picture: Picture, found: Path) -> Iterator[tuple[str, float]]:
     truth = colours(street / "truth/clean" / name)
     covered = colours(street / "truth/masks" / f"{name}.png")[..., 0] < 0.5
     for label, rgb in (("photo", colours(street / "images" / name)), ("scene", picture.rgb.clip(0, 1))):
-        yield f"PSNR of the {label}", psnr(rgb - truth)
+        yield f"PSNR of the {label}, if taken in {light} light", psnr(rgb - truth)
         if covered.any():
             yield f"PSNR of the {label}, inside transients", psnr((rgb - truth)[covered])
     depth = np.load(street / "truth/depths" / Path(name).with_suffix(".npy"))
@@ -60,7 +60,8 @@ def main() -> None:
     table: dict[str, dict[bool, list[float]]] = defaultdict(lambda: defaultdict(list))
     for index, camera in known_cameras(pycolmap.Reconstruction(street / "sparse/0"), names)[0].items():
         name, picture = names[index], draw_with_depth(scene.splats, camera)
-        for label, value in scores(street, name, picture, arguments.scene / MASKS / f"{name}.png"):
+        light = "the same" if truth["lights"][name] == truth["lights"][scene.reference] else "another"
+        for label, value in scores(street, name, light, picture, arguments.scene / MASKS / f"{name}.png"):
             table[label][name in scene.cameras].append(value)
     print(f"| Mean over views | {len(scene.cameras)} fitted | {len(names) - len(scene.cameras)} held out |")
     print("|---|---|---|")
