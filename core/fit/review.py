@@ -9,7 +9,7 @@ from ..render.drawing import Picture
 from ..workers import Workers
 from .comparing import compare, hear
 from .survey import Survey
-from .transients import find_crowd, find_transients
+from .transients import find_crowd, find_transients, with_legs
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ def review(found: Survey, pictures: Iterable[Picture], workers: Workers) -> list
     """`pictures` are the scene from each view, in that view's look and at its depth map's size."""
     pairs = list(zip(found.maps, pictures, strict=True))
     comparisons = list(workers.map(lambda pair: compare(*pair, found.up), pairs))
+    soils = {view: np.median(m.rgb[m.ground], axis=0) for view, m in enumerate(found.maps) if m.ground.any()}
 
     def judge(view: int) -> Verdict:
         own, photo = comparisons[view], found.maps[view]
@@ -35,6 +36,8 @@ def review(found: Survey, pictures: Iterable[Picture], workers: Workers) -> list
         transients = find_transients(own.error, testimony)
         if found.outdoors:
             transients |= find_crowd(photo.rgb, photo.pinhole.elevations(found.up), testimony.doubt)
+            others = [soils[other] for other in found.neighbours[view] if other in soils]
+            transients = with_legs(transients, photo.rgb, photo.ground, testimony.support, others)
         return Verdict(transients & ~photo.sky, testimony.doubt)
 
     return list(workers.map(judge, range(len(comparisons))))

@@ -18,6 +18,7 @@ from .stereo import Eye
 
 SIDE = 256  # of the depth maps
 _FAR = 5  # in scene sizes; what stereo finds beyond may be a cloud
+_ANKLES = 0.3  # of a camera's height above the floor: a lower surface is ground
 _LEAST_SKY = 0.04  # of the picture, in three views out of ten
 _SKY_DISTANCE = 30  # in scene sizes: too far for parallax, yet inside viewers' far planes
 
@@ -26,10 +27,11 @@ _SKY_DISTANCE = 30  # in scene sizes: too far for parallax, yet inside viewers' 
 class DepthMap:
     pinhole: Pinhole
     rgb: np.ndarray  # [h, w, 3] uint8
-    valid: np.ndarray  # [h, w] bool, as are the last two
+    valid: np.ndarray  # [h, w] bool, as are the last three
     depth: np.ndarray  # [h, w] float32; interpolated where it is not measured
     measured: np.ndarray
     sky: np.ndarray
+    ground: np.ndarray  # found outdoors only
 
     def points(self) -> np.ndarray:
         """[h, w, 3]"""
@@ -78,12 +80,13 @@ def survey(capture: Capture, workers: Workers) -> Survey:
         eye, sky = eyes[index], skies[index] & outdoors
         known = (measured[index] > 0) & ~sky
         nearness = interpolated(measured[index] * known, distance)
+        ground = np.zeros_like(sky)
         if floor:
             on_floor = floor.nearness(eye.pinhole.centre, eye.pinhole.rays())
             nearness = np.where(known, nearness, np.maximum(nearness, on_floor))
-        return DepthMap(
-            eye.pinhole, eye.rgb, eye.valid, 1 / np.maximum(nearness, 2 / sky_distance), known, sky
-        )
+            ground = (on_floor > (1 - _ANKLES) * nearness) & eye.valid & outdoors
+        depth = 1 / np.maximum(nearness, 2 / sky_distance)
+        return DepthMap(eye.pinhole, eye.rgb, eye.valid, depth, known, sky, ground)
 
     maps = tuple(workers.map(complete, range(len(eyes))))
     return Survey(maps, tuple(neighbours), distance, sky_distance, up, outdoors)

@@ -11,6 +11,7 @@ from ...kernels.rasterize.inputs import Camera
 from ...kernels.rasterize.outputs import Rendering
 from ...kernels.training.loss import photometric_loss
 from ..scene.views import View
+from .filling import fill_in
 from .pinhole import reduced
 from .review import Verdict
 from .schedule import between
@@ -18,6 +19,7 @@ from .survey import DepthMap
 
 # Weights of pixels. At half size a transient keeps a little, so that a wall mistaken for one is learned.
 TRANSIENT_WEIGHT, DOUBT_WEIGHT, SKY_WEIGHT = 0.1, 0.5, 0.3
+HIDDEN_WEIGHT = 0.2  # of the guess at the ground behind a transient
 DEPTH_WEIGHTS = (0.04, 0.015)  # at the first step and the last
 GUESS_TRUST = 0.1  # in an interpolated depth, beside 1 in a measured one
 DEPTH_SCALE = 0.03  # relative errors of depth beyond this are taken for the stereo's, and pull ever less
@@ -66,7 +68,13 @@ def target_of(view: View, found: DepthMap, behind: np.ndarray, verdict: Verdict,
     plain = cv2.GaussianBlur(cv2.medianBlur(found.rgb, _PLAIN), (0, 0), 2)
     # Clouds are in one photo only, and are no reason to put anything in the sky.
     open_sky = cv2.erode(found.sky.astype(np.uint8), np.ones((3, 3), np.uint8))
-    for where, colours, kept in ((verdict.doubt, plain, DOUBT_WEIGHT), (open_sky, behind, SKY_WEIGHT)):
+    swaps = [(verdict.doubt, plain, DOUBT_WEIGHT), (open_sky, behind, SKY_WEIGHT)]
+    # Ground that no other photo shows would otherwise keep the colours of whoever stood before it.
+    hidden, bare = found.ground & verdict.transients, found.ground & ~verdict.transients
+    if hidden.any() and bare.any():
+        swaps.append((hidden, _spread(plain, bare), 1))
+        weight = np.maximum(weight, HIDDEN_WEIGHT * resized(hidden))
+    for where, colours, kept in swaps:
         share = resized(where)
         rgb = cv2.blendLinear(cv2.resize(colours, size), rgb, share, 1 - share)
         weight *= 1 - (1 - kept) * share
@@ -76,7 +84,7 @@ def target_of(view: View, found: DepthMap, behind: np.ndarray, verdict: Verdict,
         weight *= resized(view.confidence)
 
     skyline = cv2.dilate(found.sky.astype(np.uint8), np.ones((5, 5), np.uint8)) > 0
-    solid = found.valid & ~skyline & ~verdict.transients
+    solid = found.valid & ~skyline & (hidden | ~verdict.transients)
     even = cv2.morphologyEx(np.log(found.depth), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) < 0.2
     trust = np.where(found.measured, 1, GUESS_TRUST) * solid * even
     shape = (
@@ -84,3 +92,10 @@ def target_of(view: View, found: DepthMap, behind: np.ndarray, verdict: Verdict,
     )
     arrays = rgb, cv2.resize(behind, size), weight, *shape
     return Target(camera, *(torch.from_numpy(np.ascontiguousarray(array)) for array in arrays))
+
+
+def _spread(rgb: np.ndarray, bare: np.ndarray) -> np.ndarray:
+    """[h, w, 3] uint8: the `bare` ground's colours, everywhere. The oddest third may be missed passers-by."""
+    oddness = np.linalg.norm(rgb - np.median(rgb[bare], axis=0), axis=2)
+    usual = bare & (oddness <= np.quantile(oddness[bare], 2 / 3))
+    return fill_in(rgb.astype(np.float32), usual.astype(np.float32)).astype(np.uint8)

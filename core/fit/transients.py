@@ -1,5 +1,7 @@
 """Outlining what is in one photo only."""
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
 from scipy.ndimage import label
@@ -11,6 +13,7 @@ _SPECK = 5  # pixels; thinner errors come from edges that are slightly off
 _GLARING = 1.8  # an error that counts even where it is thinner, as a distant walker is
 _REACH = 10  # pixels from a sure error, within which a suspicious one counts too
 _MOTLEY = 25  # levels of colour
+_UNLIKE = 50  # levels of colour
 _HEADS = 0.02  # radians above the horizon
 _HOLE, _MARGIN = 9, 3  # pixels
 
@@ -23,9 +26,7 @@ def find_transients(error: np.ndarray, testimony: Testimony) -> np.ndarray:
     error = error * np.clip((testimony.support - 0.3) / 0.2, 0, 1)
     sure = _opened(error > 1, _SPECK) | _opened(error > _GLARING, 3)
     likely = _opened(error > SUSPICIOUS, 3) & (cv2.dilate(sure.astype(np.uint8), _disc(2 * _REACH + 1)) > 0)
-    labels, count = label(likely)
-    joined = (np.bincount(labels[sure], minlength=count + 1) > 0)[labels] & likely
-    closed = cv2.morphologyEx(joined.astype(np.uint8), cv2.MORPH_CLOSE, _disc(_HOLE))
+    closed = cv2.morphologyEx(_touching(likely, sure).astype(np.uint8), cv2.MORPH_CLOSE, _disc(_HOLE))
     found = cv2.dilate(closed, _disc(2 * _MARGIN + 1))
     # A crowd does not end where the other photos' frames do.
     heard = cv2.erode((~testimony.alone).astype(np.float32), _disc(_HOLE))
@@ -42,6 +43,37 @@ def find_crowd(rgb: np.ndarray, elevations: np.ndarray, doubt: np.ndarray) -> np
     motley = cv2.blur(np.linalg.norm(colours - cv2.medianBlur(rgb, 21), axis=2), (11, 11)) > _MOTLEY
     crowd = (motley & (doubt > 0.5) & (elevations < _HEADS)).astype(np.uint8)
     return cv2.morphologyEx(crowd, cv2.MORPH_CLOSE, _disc(21)) > 0
+
+
+def with_legs(
+    transients: np.ndarray,
+    rgb: np.ndarray,
+    ground: np.ndarray,
+    support: np.ndarray,
+    soils: Sequence[np.ndarray],
+) -> np.ndarray:
+    """[h, w] bool: the transients, continued over the `ground` that no other photo bears out.
+
+    A patch there belongs to a transient that it touches, unless it has the ground's colour: this photo's,
+    or one of the other photos' `soils`.
+    """
+    hidden, bare = ground & transients, ground & ~transients
+    if not (hidden.any() and bare.any()):
+        return transients
+    own = np.median(rgb[bare], axis=0)
+    if np.linalg.norm(own - np.median(rgb[hidden], axis=0)) > _UNLIKE:  # or it is the rest of a van
+        soils = [*soils, own]
+    odd, colours = ground & (support < 0.3), cv2.medianBlur(rgb, 5)
+    for soil in soils:
+        odd[odd] = np.linalg.norm(colours[odd] - soil, axis=1) > _UNLIKE
+    legs = _touching(_opened(odd, 3), transients).astype(np.uint8)
+    return transients | (cv2.dilate(legs, _disc(2 * _MARGIN + 1)) > 0)
+
+
+def _touching(mask: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The connected patches of `mask` that share a pixel with `other`."""
+    labels, count = label(mask)
+    return (np.bincount(labels[other], minlength=count + 1) > 0)[labels] & mask
 
 
 def _opened(mask: np.ndarray, diameter: int) -> np.ndarray:
