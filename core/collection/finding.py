@@ -103,7 +103,7 @@ def find_photos(
         raise InputError(f"{where}: --exclude leaves none of its {count(len(found), 'photo')}")
     if len(names) > MAX_PHOTOS:
         raise InputError(
-            f"{root}: has {len(names):,} photos, and the limit is {MAX_PHOTOS:,}; take a part with --exclude"
+            f"{root}: has {len(names):,} photos, and the limit is {MAX_PHOTOS:,}; work on them in parts"
         )
 
     mask_of = _find_masks(masks, names) if masks else _declared_masks(workspace)

@@ -61,7 +61,9 @@ def with_legs(
     if not (hidden.any() and bare.any()):
         return transients
     own = np.median(rgb[bare], axis=0)
-    if np.linalg.norm(own - np.median(rgb[hidden], axis=0)) > _UNLIKE:  # or it is the rest of a van
+    # A hue that the transients have and no other photo's ground has is the rest of a van.
+    is_foreign = len(soils) > 0 and all(np.ptp(own - soil) > _UNLIKE for soil in soils)
+    if not is_foreign or np.linalg.norm(own - np.median(rgb[hidden], axis=0)) > _UNLIKE:
         soils = [*soils, own]
     odd, colours = ground & (support < 0.3), cv2.medianBlur(rgb, 5)
     for soil in soils:

@@ -60,3 +60,9 @@ def test_the_loss_sees_ground_where_a_transient_stood():
     assert (abs(target.rgb.numpy()[BODY & GROUND].astype(int) - ROAD) <= 1).all()
     assert target.weight.numpy()[BODY & GROUND] == pytest.approx(HIDDEN_WEIGHT)
     assert not target.weight.numpy()[BODY & ~GROUND].any()
+
+
+@pytest.mark.parametrize("soils", [[], [np.array([170.0, 170, 180])]])
+def test_a_coat_of_the_roads_colour_does_not_take_the_road_with_it(soils):
+    found = with_legs(HEAD, painted((BODY, (90, 90, 90))), GROUND, NOBODY, soils)
+    assert (found == HEAD).all()
