@@ -9,6 +9,7 @@ from scipy.ndimage import label
 from .comparing import SUSPICIOUS, Testimony
 from .filling import fill_in
 
+_UNSUPPORTED = 0.3  # a smaller share of agreeing photos bears nothing out
 _SPECK = 5  # pixels; thinner errors come from edges that are slightly off
 _GLARING = 1.8  # an error that counts even where it is thinner, as a distant walker is
 _REACH = 10  # pixels from a sure error, within which a suspicious one counts too
@@ -23,7 +24,7 @@ def find_transients(error: np.ndarray, testimony: Testimony) -> np.ndarray:
 
     Where they all differ from the scene, it is the scene that is wrong, and a mask would keep it so.
     """
-    error = error * np.clip((testimony.support - 0.3) / 0.2, 0, 1)
+    error = error * np.clip((testimony.support - _UNSUPPORTED) / 0.2, 0, 1)
     sure = _opened(error > 1, _SPECK) | _opened(error > _GLARING, 3)
     likely = _opened(error > SUSPICIOUS, 3) & (cv2.dilate(sure.astype(np.uint8), _disc(2 * _REACH + 1)) > 0)
     closed = cv2.morphologyEx(_touching(likely, sure).astype(np.uint8), cv2.MORPH_CLOSE, _disc(_HOLE))
@@ -65,7 +66,7 @@ def with_legs(
     is_foreign = len(soils) > 0 and all(np.ptp(own - soil) > _UNLIKE for soil in soils)
     if not is_foreign or np.linalg.norm(own - np.median(rgb[hidden], axis=0)) > _UNLIKE:
         soils = [*soils, own]
-    odd, colours = ground & (support < 0.3), cv2.medianBlur(rgb, 5)
+    odd, colours = ground & (support < _UNSUPPORTED), cv2.medianBlur(rgb, 5)
     for soil in soils:
         odd[odd] = np.linalg.norm(colours[odd] - soil, axis=1) > _UNLIKE
     legs = _touching(_opened(odd, 3), transients).astype(np.uint8)
