@@ -49,6 +49,7 @@ class _Rasterize(torch.autograd.Function):
             current_path(),
             torch.get_num_threads(),
         )
+        ctx.kept = [t.detach() for t in gaussians]  # the frame points here; hooks may drop saved tensors
         ctx.usage = usage
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
