@@ -26,7 +26,7 @@ def why_no_gsplat() -> str | None:
             return f"torch {torch.__version__} was built without CUDA"
         return f"torch {torch.__version__} finds no NVIDIA GPU with a driver for CUDA {torch.version.cuda}"
     if find_spec("gsplat") is None:
-        return "gsplat is not installed; to use the GPU, run: pip install 'chroma3d[cuda]'"
+        return 'gsplat is not installed; in the source folder, run: pip install -e ".[cuda]"'
     # gsplat compiles with the ninja that pip put beside Python, which is off the path unless activated.
     os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     try:
