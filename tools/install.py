@@ -13,7 +13,7 @@ import tomllib
 from pathlib import Path
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
-INSTALL = [*PIP, "install", "--no-compile"]  # Python compiles the few modules that are used, on import
+INSTALL = [*PIP, "install"]
 CPU_INDEX = os.environ.get("TORCH_CPU_INDEX", "https://download.pytorch.org/whl/cpu")
 IMPATIENT = ["--retries=0", "--timeout=5"]
 
@@ -50,7 +50,9 @@ def main(step: str) -> None:
     if step == "torch":
         install_cpu_torch(next(line for line in dependencies if re.match(r"torch\b", line)))
     elif step == "dev":
-        sys.exit(subprocess.call([*INSTALL, *config["project"]["optional-dependencies"]["dev"]]))
+        # Only these are left uncompiled: where Python may not write bytecode, it compiles at every start.
+        tools = config["project"]["optional-dependencies"]["dev"]
+        sys.exit(subprocess.call([*INSTALL, "--no-compile", *tools]))
     else:
         build_tools = [*config["build-system"]["requires"], "cmake>=3.24", "ninja"]
         sys.exit(subprocess.call([*INSTALL, *dependencies, *build_tools]))
