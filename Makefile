@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 PACKAGES := cli pipelines core kernels
 NATIVE := CMakeLists.txt $(shell find kernels -name '*.cpp' -o -name '*.cu' -o -name '*.h' -o -name '*.cmake')
 
-.PHONY: demo test lint bench gpu-check install
+.PHONY: demo test lint bench gpu-check sanitize arm-check install
 
 demo: install
 	$(BIN)/python -m chroma3d.cli.demo
@@ -35,6 +35,12 @@ gpu-check: install $(VENV)/.dev
 	$(BIN)/python benchmarks/slicing.py
 	$(BIN)/python benchmarks/rasterizing.py --device cuda
 	$(BIN)/python benchmarks/feedforward.py --device cuda
+
+sanitize: $(VENV)/.dev
+	tools/sanitize.sh
+
+arm-check: $(VENV)/.dev
+	tools/arm_check.sh
 
 install: $(VENV)/.kernels
 

@@ -4,6 +4,10 @@
 #include <memory>
 #include <new>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace chroma3d {
 
 // Uninitialized memory, aligned to a cache line, that only ever grows.
@@ -20,6 +24,10 @@ class Buffer {
             items_.reset(static_cast<Plain*>(::operator new(roomy * sizeof(Plain), alignment)));
             capacity_ = roomy;
         }
+#ifdef __SANITIZE_ADDRESS__  // the spare room would hide an overrun
+        ASAN_POISON_MEMORY_REGION(data(), capacity_ * sizeof(Plain));
+        ASAN_UNPOISON_MEMORY_REGION(data(), count * sizeof(Plain));
+#endif
         return data();
     }
     Plain* data() const { return items_.get(); }
