@@ -11,6 +11,8 @@ check_cxx_source_compiles("
   int main() {}" CHROMA3D_X86)
 
 if(MSVC)
+  # In C++17 mode, MSVC otherwise refuses a lambda that uses a local constant without capturing it.
+  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,MSVC>:/Zc:lambda>)
   set(avx2_flags /arch:AVX2)
   set(avx512_flags /arch:AVX512)
 else()
