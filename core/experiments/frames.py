@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from scipy.spatial.distance import pdist
 from scipy.spatial.transform import Rotation
 
 from ...kernels.rasterize.inputs import Camera
+from ..scene.moving import Move
 
 _SAME = 1e-4  # in radians, or as a share
 
@@ -50,12 +50,5 @@ class Frame:
     def carry(self, camera: Camera) -> Camera:
         if self.is_same:
             return camera
-        pose = np.eye(4)
-        pose[:3, :3] = camera.world_to_camera[:3, :3].numpy() @ self.rotation.T
-        pose[:3, 3] = -pose[:3, :3] @ (self.scale * self.rotation @ camera.centre().numpy() + self.shift)
-        return replace(
-            camera,
-            world_to_camera=torch.from_numpy(pose).float(),
-            fx=self.zoom * camera.fx,
-            fy=self.zoom * camera.fy,
-        )
+        moved = Move.ending_in(self.rotation, self.scale, self.shift).camera(camera)
+        return replace(moved, fx=self.zoom * camera.fx, fy=self.zoom * camera.fy)

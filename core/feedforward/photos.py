@@ -8,16 +8,15 @@ import torch
 
 from ...kernels.rasterize.inputs import Camera, Splats
 from ..experiments.frames import Frame
-from ..fit.filling import fill_in
 from ..fit.pinhole import Pinhole
 from ..photos.thumbnail import Thumbnail
 from ..poses.frame import upright_frame
 from ..scene.layout import poses_of, subject_points
 from ..scene.moving import Move
-from ..scene.vertical import TOP_DEGREES, top_of
+from ..scene.vertical import top_of
 from .inference import infer_scene
 from .model import Network
-from .pictures import Picture, prepare_picture
+from .pictures import picture_of
 
 READ_SIDES = 3  # a photo's longer side is read at this many of the network's, which serves any but a panorama
 _POINTS_ACROSS = 56  # of a picture, of which the more confident half is kept
@@ -46,12 +45,11 @@ class Guess:
         return self._moved(frame.rotation, frame.scale, frame.shift)
 
     def _moved(self, rotation: np.ndarray, scale: float, shift: np.ndarray) -> "Guess":
-        move = Move(-shift @ rotation / scale, rotation, scale)
-        frame = Frame(rotation, scale, shift, zoom=1, misfit=0, is_same=False)
+        move = Move.ending_in(rotation, scale, shift)
         return replace(
             self,
             splats=move.splats(self.splats),
-            cameras=tuple(map(frame.carry, self.cameras)),
+            cameras=tuple(map(move.camera, self.cameras)),
             points=tuple(move.points(points).astype(np.float32) for points in self.points),
         )
 
@@ -73,15 +71,6 @@ def guess_scene(
         points=tuple(map(_sure_points, cameras, inferred.depth.cpu(), inferred.confidence.cpu())),
         background=inferred.background,
     )
-
-
-def picture_of(photo: Thumbnail, side: int) -> Picture:
-    """The network knows no masks, so what they hide is painted over with its surroundings."""
-    rgb = photo.unit_rgb()
-    if photo.valid is not None:
-        rgb = fill_in(rgb, photo.valid.astype(np.float32))
-    turns = TOP_DEGREES[photo.orientation] // 90
-    return prepare_picture((255 * rgb).round().astype(np.uint8), side, turns=turns)
 
 
 def _sure_points(camera: Camera, depth: torch.Tensor, confidence: torch.Tensor) -> np.ndarray:

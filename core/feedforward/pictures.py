@@ -1,15 +1,15 @@
 """Bringing a photo to the square that the network expects, and its camera back to the photo."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
-import torch
 from PIL import Image
 
 from ...kernels.rasterize.inputs import Camera
-
-_QUARTER_TURN_BACK = torch.tensor([[0.0, -1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
+from ..fit.filling import fill_in
+from ..photos.thumbnail import Thumbnail
+from ..scene.moving import turned
+from ..scene.vertical import upright_quarters
 
 
 @dataclass(frozen=True)
@@ -26,26 +26,26 @@ class Picture:
         """From the camera of `rgb`, that of the whole photo as it was given."""
         (left, top), (width, height) = self.corner, self.resized_size
         whole = replace(camera, cx=camera.cx + left, cy=camera.cy + top, width=width, height=height)
-        whole = whole.resized(*self.upright_size)
-        for _ in range(self.turns):
-            pose = _QUARTER_TURN_BACK.to(whole.world_to_camera) @ whole.world_to_camera
-            whole = Camera(
-                pose, whole.fy, whole.fx, whole.height - whole.cy, whole.cx, whole.height, whole.width
-            )
-        return whole
+        return turned(whole.resized(*self.upright_size), -self.turns)
 
 
-def prepare_picture(
-    rgb: np.ndarray, side: int, *, turns: int = 0, keep: Literal["centre", "bottom"] = "centre"
-) -> Picture:
-    """Scale the short side of [h, w, 3] uint8 to `side`, and crop the long one.
+def picture_of(photo: Thumbnail, side: int) -> Picture:
+    """The network knows no masks, so what they hide is painted over with its surroundings."""
+    rgb = photo.unit_rgb()
+    if photo.valid is not None:
+        rgb = fill_in(rgb, photo.valid.astype(np.float32))
+    turns = upright_quarters(photo.orientation)
+    return prepare_picture((255 * rgb).round().astype(np.uint8), side, turns=turns)
+
+
+def prepare_picture(rgb: np.ndarray, side: int, *, turns: int = 0) -> Picture:
+    """Scale the short side of [h, w, 3] uint8 to `side`, and keep the middle of the long one.
 
     The network knows only upright photos: `turns` anticlockwise quarter turns make this one so.
-    AnySplat keeps the centre, and Wild3R's evaluation the bottom, where the transients are.
     """
     upright = Image.fromarray(np.rot90(rgb, turns))
     width, height = (length * side // min(upright.size) for length in upright.size)
-    left, top = (width - side) // 2, (height - side) // (2 if keep == "centre" else 1)
+    left, top = (width - side) // 2, (height - side) // 2
     # Only the crop is resampled, so a very long photo costs no more than a square one.
     x, y = upright.width / width, upright.height / height
     box = (left * x, top * y, min((left + side) * x, upright.width), min((top + side) * y, upright.height))

@@ -16,7 +16,7 @@ from ..render.drawing import draw
 from ..scene.views import View
 from .inference import infer_cameras, infer_scene
 from .model import Network
-from .photos import picture_of
+from .pictures import picture_of
 
 TestPoses = Literal["paper", "fitted"]
 

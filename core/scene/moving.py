@@ -10,6 +10,8 @@ from ...kernels.rasterize.inputs import Camera, Splats
 from ...kernels.rasterize.twin import _harmonics
 from .layout import Layout
 
+_ANTICLOCKWISE = torch.tensor([[0.0, 1, 0, 0], [-1, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
+
 
 @dataclass(frozen=True)
 class Move:
@@ -18,6 +20,11 @@ class Move:
     origin: np.ndarray = field(default_factory=lambda: np.zeros(3))
     rotation: np.ndarray = field(default_factory=lambda: np.eye(3))
     scale: float = 1.0
+
+    @classmethod
+    def ending_in(cls, rotation: np.ndarray, scale: float, shift: np.ndarray) -> "Move":
+        """That takes `p` to `scale * rotation @ p + shift`."""
+        return cls(-shift @ rotation / scale, rotation, scale)
 
     @classmethod
     def upright(cls, layout: Layout, view: Camera) -> "Move":
@@ -53,6 +60,15 @@ class Move:
             quats_wxyz=splats.quats_wxyz @ product.T,
             sh_rest=_harmonic_turn(self.rotation)[:count, :count] @ splats.sh_rest,
         )
+
+
+def turned(camera: Camera, quarters: int) -> Camera:
+    """The camera of the picture that `np.rot90` turns by so many quarters, anticlockwise."""
+    for _ in range(quarters % 4):
+        pose = _ANTICLOCKWISE.to(camera.world_to_camera) @ camera.world_to_camera
+        cx, cy = camera.cy, camera.width - camera.cx
+        camera = Camera(pose, camera.fy, camera.fx, cx, cy, camera.height, camera.width)
+    return camera
 
 
 def drawn_in(splats: Splats, centre: np.ndarray, radius: float) -> Splats:

@@ -14,6 +14,11 @@ def top_of(orientation: int) -> np.ndarray:
     return np.array([np.sin(angle), -np.cos(angle), 0])
 
 
+def upright_quarters(orientation: int) -> int:
+    """The anticlockwise quarter turns that put a stored photo's top up. No camera can follow a mirroring."""
+    return TOP_DEGREES[orientation] // 90
+
+
 def up_from_above(tops: np.ndarray, forwards: np.ndarray) -> np.ndarray | None:
     """[3] if the cameras look down, as from a drone that flies to and fro. Both are [V, 3], in the world.
 

@@ -10,10 +10,9 @@ from ..collection.pairing import pair_names, same_shape
 from ..errors import InputError
 from ..photos.reading import read_header
 from ..photos.thumbnail import Thumbnail, read_thumbnail
+from ..reference.preview import upright
 from ..wording import count, first_few
 from .metrics import SSIM_WINDOW, can_score
-
-QUARTER_TURNS = {3: 2, 6: 3, 8: 1}  # anticlockwise, that show a photo of this EXIF orientation upright
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,5 @@ def read_pair(picture: Entry, truth: Entry, long_side: int | None, max_pixels: i
 
 
 def _upright(photo: Thumbnail) -> Thumbnail:
-    turns = QUARTER_TURNS.get(photo.orientation, 0)
-    valid = None if photo.valid is None else np.rot90(photo.valid, turns)
-    return replace(photo, rgb=np.ascontiguousarray(np.rot90(photo.rgb, turns)), valid=valid)
+    valid = None if photo.valid is None else upright(photo.valid, photo.orientation)
+    return replace(photo, rgb=upright(photo.rgb, photo.orientation), valid=valid)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from ...kernels.rasterize.outputs import Rendering
 from ...kernels.rasterize.render import rasterize
 from ..feedforward.model import Network
-from ..feedforward.pictures import prepare_picture
+from ..feedforward.pictures import picture_of
 from ..photos.thumbnail import read_thumbnail
 from .geometry import Views
 from .sampling import SOURCE_SIDES
@@ -20,7 +20,7 @@ from .scenes import Scene
 
 @dataclass(frozen=True)
 class UnposedGeometry:
-    """A capture with no known geometry. Its views are cropped square, as the network expects."""
+    """A capture with no known geometry. Its views are upright and square, as the network expects."""
 
     scene: Scene
     side: int
@@ -39,7 +39,7 @@ class UnposedGeometry:
 
     def _square(self, name: str) -> np.ndarray:
         photo = read_thumbnail(self.scene.folder / name, SOURCE_SIDES * self.side)
-        return prepare_picture((photo.unit_rgb() * 255).round().astype(np.uint8), self.side).rgb
+        return picture_of(photo, self.side).rgb
 
 
 def render_with_network(network: Network, frames: Tensor, device: torch.device) -> Rendering:

@@ -13,7 +13,7 @@ import torch
 from chroma3d.cli.wild3r import app
 from commandline import chroma, refusal
 from photo_files import camera_exif, smooth_pixels, write_png, write_with_pillow
-from PIL import Image
+from PIL import Image, ImageOps
 from typer.testing import CliRunner
 from varied_views import exposed, psnr, views_in_a_row
 
@@ -103,6 +103,14 @@ def test_size_depth_and_a_turn_upright_do_not_count_as_errors(folders):
     result = evaluated(*folders)
     assert result["rows"][0]["scores"]["psnr"] > 90 and "reduced" in result["notes"][0]
     assert evaluated(*folders, "--resolution", 32)["size"] == "32 x 24"
+
+
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+def test_a_sideways_photo_equals_the_copy_that_pillow_stands_up(tmp_path, orientation):
+    write_with_pillow(tmp_path / "truth/a.png", TRUE, exif=camera_exif(orientation))
+    with Image.open(tmp_path / "truth/a.png") as stored:
+        write_with_pillow(tmp_path / "ours/a.png", np.array(ImageOps.exif_transpose(stored)))
+    assert evaluated(tmp_path / "ours", tmp_path / "truth")["rows"][0]["scores"]["psnr"] == 100
 
 
 def test_masked_pixels_do_not_count(folders, tmp_path):

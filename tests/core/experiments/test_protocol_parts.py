@@ -69,7 +69,7 @@ def test_a_point_stays_on_its_pixel_through_the_crop_and_the_halving(size, orien
         assert abs(centre - where(view.camera, point)).max() < 0.2
 
 
-@pytest.mark.parametrize(("orientation", "turns"), [(1, 0), (3, 2), (6, 1), (8, 3)])
+@pytest.mark.parametrize(("orientation", "turns"), [*enumerate([0, 0, 2, 2, 1, 1, 3, 3], 1)])
 def test_the_crop_keeps_the_bottom_of_the_upright_photo(orientation, turns):
     upright = np.zeros((150, 100, 3), np.uint8)
     upright[45:] = 200

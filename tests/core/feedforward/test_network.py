@@ -103,11 +103,10 @@ def test_weights_that_overflow_are_an_error_and_not_a_scene():
         infer_scene(network, photos())
 
 
-@pytest.mark.parametrize(("keep", "top"), [("centre", 15), ("bottom", 31)])
-def test_a_photo_is_resized_and_cropped_as_anysplat_does(keep, top):
+def test_a_photo_is_resized_and_cropped_as_anysplat_does():
     photo = (255 * noise(190, 90, 3)).byte().numpy()
-    expected = np.array(Image.fromarray(photo).resize((28, 59)))[top : top + 28]
-    assert np.abs(prepare_picture(photo, 28, keep=keep).rgb - expected.astype(int)).max() <= 1
+    expected = np.array(Image.fromarray(photo).resize((28, 59)))[15 : 15 + 28]
+    assert np.abs(prepare_picture(photo, 28).rgb - expected.astype(int)).max() <= 1
 
 
 @pytest.mark.parametrize("turns", range(4))

@@ -11,7 +11,9 @@ from chroma3d.core.training.losses import slice_frames
 from chroma3d.core.training.recorded import RecordedGeometry
 from chroma3d.core.training.rendering import RenderingLoss, render_others
 from chroma3d.core.training.scenes import find_scenes
+from chroma3d.core.training.unposed import UnposedGeometry
 from chroma3d.core.workers import Workers
+from photo_files import camera_exif, smooth_pixels, write_with_pillow
 from square import write_workspace
 from training import narrow_vgg, square_shots, write_features, write_wildrgbd
 
@@ -157,3 +159,10 @@ def test_other_networks_and_damaged_files_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-3])
     with pytest.raises(InputError, match="damaged"):
         Features.load(str(path), CPU)
+
+
+def test_the_feed_forward_network_gets_a_capture_upright(tmp_path):
+    write_with_pillow(tmp_path / "a.png", smooth_pixels())
+    write_with_pillow(tmp_path / "b.png", np.rot90(smooth_pixels()).copy(), exif=camera_exif(6))
+    level, sideways = UnposedGeometry(scene_in(tmp_path), SIDE).views([0, 1]).rgb
+    assert torch.equal(level, sideways)
