@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+import torch
+
 from ...kernels.rasterize.inputs import Camera, Splats
 from ..collection.pairing import same_shape
+from ..fit.pinhole import Pinhole
 from ..photos.thumbnail import Thumbnail
 from ..render.drawing import Viewpoint, with_long_side
 from ..render.path import spread_order
@@ -72,5 +76,14 @@ def _undistorted(photo: Thumbnail, viewpoint: Viewpoint) -> Thumbnail:
     from ..poses.undistortion import Undistortion  # imports pycolmap
 
     height, width, _ = photo.rgb.shape
-    rgb, valid = Undistortion.of(viewpoint.lens, width, height).apply(photo.rgb, photo.valid)
+    lens, camera = viewpoint.lens, viewpoint.camera.resized(width, height)
+    if lens.is_spherical():  # it has no focal length, and pycolmap crashes if it is asked for one
+        rays = Pinhole.of(replace(camera, world_to_camera=torch.eye(4))).rays()
+        source = lens.img_from_cam(rays.reshape(-1, 3)) * (width / lens.width, height / lens.height) - 0.5
+        source_xy = source.reshape(height, width, 2).astype(np.float32)
+        intrinsics = camera.fx, camera.fy, camera.cx, camera.cy
+        undistortion = Undistortion(intrinsics, source_xy, np.ones((height, width), bool))
+    else:
+        undistortion = Undistortion.of(lens, width, height)
+    rgb, valid = undistortion.apply(photo.rgb, photo.valid)
     return replace(photo, rgb=rgb, valid=valid)

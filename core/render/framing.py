@@ -9,6 +9,7 @@ from ...kernels.rasterize.inputs import Camera
 from ..scene.layout import poses_of, upright_turns, viewing_distance
 
 _UP = np.array([0.0, -1.0, 0.0])  # COLMAP's frames are about so, and viewers assume it
+_TO_Z_UP = np.array([[1.0, 0, 0], [0, 0, 1], [0, -1, 0]])
 _WIDTH, _HEIGHT, _FOCAL = 640, 480, 560.0
 _STAND_BACK = 2.5  # radii
 _ORBIT = np.radians(np.arange(0, 360, 20))
@@ -17,11 +18,15 @@ _ORBIT_ELEVATION, _SWAY_ANGLE = np.radians(20), np.radians(15)
 _FLAT = 0.45  # a subject's thinnest extent over its next, below which it is a wall or a landscape
 
 
-def framing_views(points: np.ndarray) -> list[Camera]:
+def framing_views(points: np.ndarray, *, z_up: bool = False) -> list[Camera]:
     """Cameras that look at the [P, 3] points, from where their photos were probably taken.
 
     COLMAP puts the origin among the cameras. If it lies to one side of the subject, so did they.
     """
+    if z_up:
+        from ..scene.moving import Move  # imports SciPy, which is slow
+
+        return [*map(Move(rotation=_TO_Z_UP).camera, framing_views(points @ _TO_Z_UP))]
     centre = np.median(points, axis=0)
     distances = np.linalg.norm(points - centre, axis=1)
     radius = float(np.quantile(distances, 0.8)) or 1.0

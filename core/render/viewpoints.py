@@ -38,7 +38,9 @@ class Viewpoints:
         if cameras := _cameras(self.own or self.given):
             return cameras
         points, home = subject_points(self.scene.splats), self.scene.home
-        return views_about(home, points, self.scene.up) if home else framing_views(points)
+        if home:
+            return views_about(home, points, self.scene.up)
+        return framing_views(points, z_up=self.scene.z_up)
 
     def named(self, name: str) -> Viewpoint:
         for known in (self.given, self.own):

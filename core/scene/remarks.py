@@ -13,6 +13,7 @@ from ..errors import InputError
 Triple = tuple[float, float, float]
 ZERO: Triple = (0.0, 0.0, 0.0)
 _SIZES = {"shift": 3, "up": 3, "background": 3, "view": 18}
+_Z_UP = "Vertical Axis: z"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Remarks:
     up: np.ndarray | None = None  # [3]
     background: Triple = ZERO
     view: Camera | None = None  # the reference's
+    z_up: bool = False  # as nerfstudio says of every scene, so cameras know better. Never written
 
     def comments(self) -> list[str]:
         numbers = {
@@ -51,7 +53,7 @@ class Remarks:
         if (up is not None and not up.any()) or (view is not None and not _is_a_camera(view)):
             raise InputError(f"{path}: damaged (its comments give an impossible up or view)")
         shift, background = (tuple(found.get(key, np.zeros(3)).tolist()) for key in ("shift", "background"))
-        return cls(shift, up, background, None if view is None else _camera(view))
+        return cls(shift, up, background, None if view is None else _camera(view), _Z_UP in comments)
 
 
 def _flat(view: Camera | None) -> list[float] | None:

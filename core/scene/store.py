@@ -42,6 +42,7 @@ class Scene:
     up: np.ndarray | None = None  # [3], of length 1; None if only the cameras tell
     background: Triple = ZERO  # what it is meant to be drawn over
     home: Camera | None = None  # the view that a lone PLY records
+    z_up: bool = False  # for guessing views of a PLY that has none
 
     @classmethod
     def of_splats(cls, splats: Splats, shift: Triple = ZERO) -> "Scene":
@@ -101,9 +102,8 @@ def read_scene(path: Path) -> tuple[Scene, list[str]]:
         )
     manifest = read_manifest(path / MANIFEST) if path.is_dir() and (path / MANIFEST).exists() else None
     splats, told = read_ply(ply)
-    scene = replace(
-        Scene.of_splats(splats, told.shift), up=told.up, background=told.background, home=told.view
-    )
+    scene = Scene.of_splats(splats, told.shift)
+    scene = replace(scene, up=told.up, background=told.background, home=told.view, z_up=told.z_up)
     notes: list[str] = []
     if manifest:
         scene, notes = _with_manifest(scene, manifest, path)

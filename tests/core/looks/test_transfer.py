@@ -10,6 +10,7 @@ from chroma3d.core.render.drawing import Viewpoint, draw, draw_through
 from chroma3d.core.scene.looks import with_look
 from chroma3d.core.scene.store import Scene
 from chroma3d.core.workers import Workers
+from chroma3d.kernels.rasterize.inputs import Camera
 from rendering import SUN_FEATURE, at_dusk, psnr, random_splats, square_scene
 
 CAMERA = square_scene().cameras["view-01.jpg"]
@@ -53,6 +54,15 @@ def test_a_known_lens_is_undone():
     photo = Thumbnail(draw_through(at_dusk(scene), Viewpoint(CAMERA, lens)).rgb8())
     result = transfer_look(scene, photo, [CAMERA], taken_by=Viewpoint(CAMERA, lens), workers=Workers())
     assert psnr(picture(result.splats), picture(at_dusk(scene))) > 34
+
+
+def test_a_panorama_gives_the_look_of_what_lies_ahead():
+    scene, focal = square_scene(), 320 / (2 * np.pi)
+    lens = pycolmap.Camera(model="EQUIRECTANGULAR", width=320, height=160, params=[320, 160])
+    viewpoint = Viewpoint(Camera(CAMERA.world_to_camera, focal, focal, 160, 80, 320, 160), lens)
+    photo = Thumbnail(draw_through(at_dusk(scene), viewpoint, with_depth=False).rgb8()[::2, ::2].copy())
+    result = transfer_look(scene, photo, [CAMERA], taken_by=viewpoint, workers=Workers())
+    assert psnr(picture(result.splats), picture(at_dusk(scene))) > 28
 
 
 def test_a_passer_by_leaves_no_stain():

@@ -6,6 +6,9 @@ import pytest
 from chroma3d.core.errors import InputError
 from chroma3d.core.render.drawing import draw
 from chroma3d.core.render.viewpoints import gather_viewpoints
+from chroma3d.core.scene.layout import up_direction
+from chroma3d.core.scene.moving import Move
+from chroma3d.core.scene.ply import write_ply
 from chroma3d.core.scene.remarks import Remarks
 from chroma3d.core.scene.store import read_scene
 from PIL import Image
@@ -53,3 +56,18 @@ def test_our_ply_alone_is_shown_from_its_reference_and_over_its_background(tmp_p
     render(ply, "--out", tmp_path / "out", "--format", "png", "--frames", 4, "--size", "80x60")
     aside = np.asarray(Image.open(tmp_path / "out/frame-00001.png"))
     assert (aside == 255).all(axis=2).any() and not (aside == 0).all(axis=2).any()
+
+
+@pytest.mark.parametrize(
+    ("comment", "turn"),
+    [(b"Vertical Axis: z", [[1, 0, 0], [0, 0, 1], [0, -1, 0]]), (b"Vertical axis: y", np.eye(3))],
+    ids=["nerfstudio", "Brush"],
+)
+def test_another_trainers_ply_is_shown_upright(tmp_path, comment, turn):
+    ply = tmp_path / "a.ply"
+    write_ply(ply, Move(rotation=np.array(turn, float)).splats(square_scene().splats))
+    ply.write_bytes(ply.read_bytes().replace(b"element", b"comment " + comment + b"\nelement", 1))
+    alone, _ = read_scene(ply)
+    views = gather_viewpoints(alone, None, ()).overview
+    assert up_direction(views) @ turn @ [0, -1, 0] > 0.95
+    assert draw(alone.splats, views[0].resized(32, 24)).alpha.mean() > 0.3
