@@ -29,7 +29,7 @@ def write_workspace(root: Path, capture: Capture) -> list[str]:
     for number, (name, view, seen) in enumerate(zip(names, capture.views, capture.seen, strict=True), 1):
         (root / "images" / name).parent.mkdir(parents=True, exist_ok=True)
         (root / "images" / name).write_bytes(encode_view(view))
-        keypoints = Pinhole.of(view.camera).locate(capture.points[seen])[0].astype(float) + 0.5
+        keypoints = Pinhole.of(view.camera).locate(capture.points[seen].T)[0].T.astype(float) + 0.5
         model.image(number).points2D = pycolmap.Point2DList([pycolmap.Point2D(xy) for xy in keypoints])
         for row, point in enumerate(seen.tolist()):
             tracks[point].append(pycolmap.TrackElement(number, row))

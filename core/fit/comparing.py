@@ -19,6 +19,7 @@ SUSPICIOUS = 0.6  # an error that is no agreement, though no contradiction eithe
 _ALIKE = (0.35, 0.55)  # the best of several correlations: by chance, and surely not
 _DOUBTFUL = (0.55, 0.8)  # the share of unmatched detail nearby: where doubt begins, and is complete
 _LEVELS = 24
+_MEAN = np.full(3, 1 / 3, np.float32)  # of the channels; far quicker than mean(axis=2)
 _WINDOW = (9, 9)
 _PLAIN = 2e-5  # the variance of a pattern too faint to match
 _HIDDEN = 1.15  # a point this many times as deep as a view's surface is behind it
@@ -44,15 +45,17 @@ class Testimony:
     doubt: np.ndarray  # in 0..1: none of them shows this photo's detail
 
 
-def compare(found: DepthMap, picture: Picture, up: np.ndarray) -> Comparison:
+def compare(found: DepthMap, picture: Picture) -> Comparison:
     """A transient is a patch of the wrong colour. Other light is too, but it keeps the scene's pattern."""
     photo, render, judged = found.rgb / np.float32(255), picture.rgb.clip(0, 1), found.valid & ~found.sky
     difference = cv2.GaussianBlur(photo - render, (0, 0), 1.0)
-    unlit = difference - _by_level(difference, found.pinhole.elevations(up), judged)
-    error = np.sqrt(np.minimum((difference**2).mean(axis=2), (unlit**2).mean(axis=2))) * judged
+    unlit = difference - _by_level(difference, found.elevations, judged)
+    error = np.sqrt(np.minimum(difference**2 @ _MEAN, unlit**2 @ _MEAN)) * judged
     limit = max(LEAST_ERROR, TOLERANCE * float(np.median(error[judged]))) if judged.any() else 1
     pattern = _pattern(photo)
-    error *= (1 - _EXCUSE * _ramp(_correlation(pattern, _pattern(render)), 0.3, 0.7)) / limit
+    error *= (
+        1 - _EXCUSE * _ramp(_correlation(pattern, _pattern(render), _detail(pattern)), 0.3, 0.7)
+    ) / limit
     error *= 1 - _EXCUSE * _matched_by_stereo(found)
     depth = np.where(picture.alpha > 0.5, picture.depth(), found.depth)
     reach = np.where(found.valid, np.where(found.sky, np.inf, _HIDDEN * depth), 0)
@@ -60,18 +63,19 @@ def compare(found: DepthMap, picture: Picture, up: np.ndarray) -> Comparison:
 
 
 def hear(own: Comparison, others: Sequence[Comparison]) -> Testimony:
-    points = own.found.pinhole.centre + own.found.pinhole.rays() * own.depth[..., None]
+    pinhole = own.found.pinhole
+    points = pinhole.centre[:, None, None] + np.moveaxis(pinhole.rays(), 2, 0).copy() * own.depth
+    detail = _detail(own.pattern)
     agreeing, witnesses, likeness = np.zeros((3, *own.depth.shape), np.float32)
     for other in others:
-        xy, depth = other.found.pinhole.locate(points)
-        clear = (depth > 0) & (depth < cv2.remap(other.reach, xy, None, cv2.INTER_NEAREST))
+        (x, y), depth = other.found.pinhole.locate(points)
+        clear = (depth > 0) & (depth < cv2.remap(other.reach, x, y, cv2.INTER_NEAREST))
         witnesses += clear
-        agreeing += clear & (cv2.remap(other.error, xy, None, cv2.INTER_NEAREST) < SUSPICIOUS)
-        theirs = cv2.remap(other.pattern, xy, None, cv2.INTER_LINEAR)
-        np.maximum(likeness, clear * _correlation(own.pattern, theirs), out=likeness)
+        agreeing += clear & (cv2.remap(other.error, x, y, cv2.INTER_NEAREST) < SUSPICIOUS)
+        theirs = cv2.remap(other.pattern, x, y, cv2.INTER_LINEAR)
+        np.maximum(likeness, clear * _correlation(own.pattern, theirs, detail), out=likeness)
 
     unshared = 1 - np.maximum(_ramp(likeness, *_ALIKE), _matched_by_stereo(own.found))
-    detail = cv2.blur(own.pattern**2, _WINDOW)
     # Where nobody else looked, or there is nothing to match, the verdict is that of the surroundings.
     heard = _ramp(detail, _PLAIN, 4 * _PLAIN) * ((witnesses > 0) & own.found.valid & ~own.found.sky)
     doubt = _ramp(cv2.GaussianBlur(fill_in(unshared, heard), (0, 0), 3), *_DOUBTFUL)
@@ -84,11 +88,12 @@ def _by_level(difference: np.ndarray, elevations: np.ndarray, judged: np.ndarray
     """[h, w, 3]: what a whole level of the picture has in common. That is light: a lawn in sun, say."""
     levels = np.digitize(elevations, np.linspace(elevations.min(), elevations.max(), _LEVELS + 1)[1:-1])
     common = np.zeros((_LEVELS, 3), np.float32)
+    sample, sample_levels = (values[::2, ::2][judged[::2, ::2]] for values in (difference, levels))
     for level in range(_LEVELS):
-        values = difference[::2, ::2][((levels == level) & judged)[::2, ::2]]
+        values = np.sort(sample[sample_levels == level], axis=0)
         if len(values) > len(levels) // 2:
-            common[level] = np.clip(0, *np.quantile(values, [0.3, 0.7], axis=0))
-    return common[levels]
+            common[level] = np.clip(0, values[int(0.3 * len(values))], values[int(0.7 * len(values))])
+    return common.take(levels, axis=0)
 
 
 def _pattern(picture: np.ndarray) -> np.ndarray:
@@ -96,9 +101,12 @@ def _pattern(picture: np.ndarray) -> np.ndarray:
     return grey - cv2.GaussianBlur(grey, (0, 0), 2.5)
 
 
-def _correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    both, ours, theirs = (cv2.blur(product, _WINDOW) for product in (first * second, first**2, second**2))
-    return both / np.sqrt((ours + _PLAIN) * (theirs + _PLAIN))
+def _detail(pattern: np.ndarray) -> np.ndarray:
+    return cv2.blur(pattern**2, _WINDOW)
+
+
+def _correlation(first: np.ndarray, second: np.ndarray, first_detail: np.ndarray) -> np.ndarray:
+    return cv2.blur(first * second, _WINDOW) / np.sqrt((first_detail + _PLAIN) * (_detail(second) + _PLAIN))
 
 
 def _matched_by_stereo(found: DepthMap) -> np.ndarray:

@@ -37,7 +37,7 @@ class Pinhole:
 
     def project(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For [P, 3] points: the indices of those in view, their pixels' flat indices, and their depths."""
-        x, y, depth = (self.intrinsics @ self.rotation) @ (points - self.centre).T
+        x, y, depth = self._homogeneous(points.T)
         height, width = self.shape
         seen = np.flatnonzero((x >= 0) & (y >= 0) & (x < width * depth) & (y < height * depth))
         columns = np.minimum((x[seen] / depth[seen]).astype(np.intp), width - 1)
@@ -45,9 +45,13 @@ class Pinhole:
         return seen, rows * width + columns, depth[seen]
 
     def locate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For [h, w, 3] points: their [h, w, 2] places as cv2.remap takes them, and their [h, w] depths."""
-        projected = (points - self.centre) @ (self.intrinsics @ self.rotation).T
-        return projected[..., :2] / np.maximum(projected[..., 2:], 1e-9) - 0.5, projected[..., 2]
+        """For [3, ...] points: their [2, ...] places as cv2.remap takes them, and their depths."""
+        projected = self._homogeneous(points.reshape(3, -1)).reshape(points.shape)
+        return projected[:2] / np.maximum(projected[2], 1e-9) - 0.5, projected[2]
+
+    def _homogeneous(self, points: np.ndarray) -> np.ndarray:
+        """[3, P] points, to [3, P] pixels times depths, and depths. NumPy is slow along a short last axis."""
+        return (self.intrinsics @ self.rotation) @ np.subtract(points, self.centre[:, None], order="C")
 
 
 def reduced(camera: Camera, long_side: float) -> Camera:

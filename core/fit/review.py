@@ -27,16 +27,16 @@ class Verdict:
 def review(found: Survey, pictures: Iterable[Picture], workers: Workers) -> list[Verdict]:
     """`pictures` are the scene from each view, in that view's look and at its depth map's size."""
     pairs = list(zip(found.maps, pictures, strict=True))
-    comparisons = list(workers.map(lambda pair: compare(*pair, found.up), pairs))
-    soils = {view: np.median(m.rgb[m.ground], axis=0) for view, m in enumerate(found.maps) if m.ground.any()}
+    comparisons = list(workers.map(lambda pair: compare(*pair), pairs))
 
     def judge(view: int) -> Verdict:
         own, photo = comparisons[view], found.maps[view]
         testimony = hear(own, [comparisons[other] for other in found.neighbours[view]])
         transients = find_transients(own.error, testimony)
         if found.outdoors:
-            transients |= find_crowd(photo.rgb, photo.pinhole.elevations(found.up), testimony.doubt)
-            others = [soils[other] for other in found.neighbours[view] if other in soils]
+            transients |= find_crowd(photo.rgb, photo.plain, photo.elevations, testimony.doubt)
+            soils = (found.maps[other].soil for other in found.neighbours[view])
+            others = [soil for soil in soils if soil is not None]
             transients = with_legs(transients, photo.rgb, photo.ground, testimony.support, others)
         return Verdict(transients & ~photo.sky, testimony.doubt)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -20,6 +21,7 @@ SIDE = 256  # of the depth maps
 _FAR = 5  # in scene sizes; what stereo finds beyond may be a cloud
 _ANKLES = 0.3  # of a camera's height above the floor: a lower surface is ground
 _LEAST_SKY = 0.04  # of the picture, in three views out of ten
+_PLAIN = 21  # pixels: the median filter that removes detail
 _SKY_DISTANCE = 30  # in scene sizes: too far for parallax, yet inside viewers' far planes
 
 
@@ -27,11 +29,18 @@ _SKY_DISTANCE = 30  # in scene sizes: too far for parallax, yet inside viewers' 
 class DepthMap:
     pinhole: Pinhole
     rgb: np.ndarray  # [h, w, 3] uint8
+    plain: np.ndarray  # the same without its detail
+    elevations: np.ndarray  # [h, w] float32: the sine of each pixel's angle above the horizon
     valid: np.ndarray  # [h, w] bool, as are the last three
     depth: np.ndarray  # [h, w] float32; interpolated where it is not measured
     measured: np.ndarray
     sky: np.ndarray
     ground: np.ndarray  # found outdoors only
+
+    @cached_property
+    def soil(self) -> np.ndarray | None:
+        """[3]: the ground's usual colour."""
+        return np.median(self.rgb[self.ground], axis=0) if self.ground.any() else None
 
     def points(self) -> np.ndarray:
         """[h, w, 3]"""
@@ -67,10 +76,11 @@ def survey(capture: Capture, workers: Workers) -> Survey:
 
     measured, neighbours = measure(eyes, distance, workers)
     floor = find_floor(capture.points, centres, up, distance)
+    elevations = [eye.pinhole.elevations(up) for eye in eyes]
 
     def sky_of(index: int) -> np.ndarray:
         eye = eyes[index]
-        return find_sky(eye.rgb, eye.valid, eye.pinhole.elevations(up), measured[index] > 1 / (_FAR * size))
+        return find_sky(eye.rgb, eye.valid, elevations[index], measured[index] > 1 / (_FAR * size))
 
     skies = list(workers.map(sky_of, range(len(eyes))))
     # In a room, a white wall passes for sky in a view or two.
@@ -86,7 +96,8 @@ def survey(capture: Capture, workers: Workers) -> Survey:
             nearness = np.where(known, nearness, np.maximum(nearness, on_floor))
             ground = (on_floor > (1 - _ANKLES) * nearness) & eye.valid & outdoors
         depth = 1 / np.maximum(nearness, 2 / sky_distance)
-        return DepthMap(eye.pinhole, eye.rgb, eye.valid, depth, known, sky, ground)
+        plain = cv2.medianBlur(eye.rgb, _PLAIN)
+        return DepthMap(eye.pinhole, eye.rgb, plain, elevations[index], eye.valid, depth, known, sky, ground)
 
     maps = tuple(workers.map(complete, range(len(eyes))))
     return Survey(maps, tuple(neighbours), distance, sky_distance, up, outdoors)

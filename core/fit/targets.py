@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...kernels.rasterize.inputs import Camera
 from ...kernels.rasterize.outputs import Rendering
+from ...kernels.training.covering import cover
 from ...kernels.training.loss import photometric_loss
 from ..scene.views import View
 from .filling import fill_in
@@ -25,7 +26,6 @@ GUESS_TRUST = 0.1  # in an interpolated depth, beside 1 in a measured one
 DEPTH_SCALE = 0.03  # relative errors of depth beyond this are taken for the stereo's, and pull ever less
 SKY_COST, HOLE_COST = 0.1, 0.02  # of opacity in the sky, and of its lack anywhere else
 SSIM_SHARE = 0.2
-_PLAIN = 21  # pixels of a depth map: the median filter that removes doubted detail
 _SAMPLE = np.s_[::3, ::3]  # depth is smooth, so some of the pixels serve
 
 
@@ -45,8 +45,7 @@ class Target:
         )
 
     def loss(self, rendering: Rendering, progress: float) -> Tensor:
-        clear = torch.stack([(1 - rendering.alpha) / 255] * 3, dim=2)  # far quicker than broadcasting
-        rgb = torch.addcmul(rendering.rgb, clear, self.behind.float())
+        rgb = cover(rendering.rgb, rendering.alpha, self.behind)
         loss = photometric_loss(rgb, self.rgb.float().div_(255), self.weight, SSIM_SHARE)
         alpha, depth = rendering.alpha[_SAMPLE], rendering.depth[_SAMPLE]
         error = ((depth / self.depth + 1e-3) / (alpha + 1e-3)).log()
@@ -65,7 +64,7 @@ def target_of(view: View, found: DepthMap, behind: np.ndarray, verdict: Verdict,
     rgb = cv2.resize(view.rgb, size, interpolation=cv2.INTER_AREA)
     weight = 1 - (1 if full else 1 - TRANSIENT_WEIGHT) * resized(verdict.transients)
     # Detail that one photo alone shows has no known depth, and would be shards from any other place.
-    plain = cv2.GaussianBlur(cv2.medianBlur(found.rgb, _PLAIN), (0, 0), 2)
+    plain = cv2.GaussianBlur(found.plain, (0, 0), 2)
     # Clouds are in one photo only, and are no reason to put anything in the sky.
     open_sky = cv2.erode(found.sky.astype(np.uint8), np.ones((3, 3), np.uint8))
     swaps = [(verdict.doubt, plain, DOUBT_WEIGHT), (open_sky, behind, SKY_WEIGHT)]

@@ -35,13 +35,13 @@ def find_transients(error: np.ndarray, testimony: Testimony) -> np.ndarray:
     return (found > 0) | continued & (testimony.doubt > 0.5)
 
 
-def find_crowd(rgb: np.ndarray, elevations: np.ndarray, doubt: np.ndarray) -> np.ndarray:
+def find_crowd(rgb: np.ndarray, plain: np.ndarray, elevations: np.ndarray, doubt: np.ndarray) -> np.ndarray:
     """[h, w] bool: motley colours below eye level that no other photo shows.
 
     In a busy square every photo has its own crowd, and none bears out the ground beneath.
     """
     colours = cv2.GaussianBlur(rgb.astype(np.float32), (0, 0), 1.5)
-    motley = cv2.blur(np.linalg.norm(colours - cv2.medianBlur(rgb, 21), axis=2), (11, 11)) > _MOTLEY
+    motley = cv2.blur(np.linalg.norm(colours - plain, axis=2), (11, 11)) > _MOTLEY
     crowd = (motley & (doubt > 0.5) & (elevations < _HEADS)).astype(np.uint8)
     return cv2.morphologyEx(crowd, cv2.MORPH_CLOSE, _disc(21)) > 0
 

@@ -33,6 +33,20 @@ inline void bind(nanobind::module_& module) {
         },
         WithoutGil());
 
+    static constexpr auto bytes_at = [](uintptr_t address) { return reinterpret_cast<uint8_t*>(address); };
+    module.def(
+        "cover_forward",
+        [](std::array<uintptr_t, 4> a, int64_t count, const std::string& path, int threads) {
+            cover_forward(at(a[0]), at(a[1]), bytes_at(a[2]), at(a[3]), count, cpu_path_named(path), threads);
+        },
+        WithoutGil());
+    module.def(
+        "cover_backward",
+        [](std::array<uintptr_t, 3> a, int64_t count, const std::string& path, int threads) {
+            cover_backward(at(a[0]), bytes_at(a[1]), at(a[2]), count, cpu_path_named(path), threads);
+        },
+        WithoutGil());
+
     using Problem = std::array<uintptr_t, 5>;  // the fields of Mixing
     static constexpr auto mixing = [](Problem p) {
         return Mixing{at(p[0]), at(p[1]), at(p[2]), int64_t(p[3]), int(p[4])};

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from chroma3d.kernels.training.adam import adam_step, adam_step_twin
+from chroma3d.kernels.training.covering import cover, cover_twin
 from chroma3d.kernels.training.loss import photometric_loss, photometric_loss_twin
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -95,6 +96,27 @@ def test_loss_refuses_mismatched_shapes():
     ]:
         with pytest.raises(ValueError, match="shape"):
             photometric_loss(*arguments)
+
+
+@every_path
+@pytest.mark.parametrize("size", [(0, 3), (1, 1), (7, 33), (130, 257)], ids=str)
+def test_cover_matches_the_twin(size):
+    rgb, grad, alpha = (tensor.transpose(0, 1) for tensor in images(*size))
+    behind = (255 * grad.flip(2)).byte()
+
+    def differentiate(function):
+        inputs = rgb.clone().requires_grad_(), alpha.clone().requires_grad_()
+        covered = function(*inputs, behind)
+        return covered, *torch.autograd.grad(covered, inputs, grad)
+
+    torch.testing.assert_close(differentiate(cover), differentiate(cover_twin))
+
+
+def test_cover_refuses_what_it_would_misread():
+    rgb, _, alpha = images(4, 5)
+    for arguments in [(rgb, alpha, rgb), (rgb, alpha.T, rgb.byte()), (rgb, alpha, rgb[1:].byte())]:
+        with pytest.raises(ValueError, match=r"shape|uint8"):
+            cover(*arguments)
 
 
 def adam_state(shape):

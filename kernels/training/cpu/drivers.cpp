@@ -29,6 +29,24 @@ double photometric_loss(const Loss& loss, CpuPath path, int threads) {
     return std::accumulate(shares.begin(), shares.end(), 0.0);
 }
 
+constexpr int64_t cover_chunk = 16384;  // pixels
+
+void cover_forward(const float* rgb, const float* alpha, const uint8_t* behind, float* covered, int64_t count,
+                   CpuPath path, int threads) {
+    run_tasks(divide_up(count, cover_chunk), threads, [&](int64_t chunk) {
+        const int64_t at = chunk * cover_chunk, size = std::min(cover_chunk, count - at);
+        FOR_CPU_PATH(path, cover_forward)(rgb + 3 * at, alpha + at, behind + 3 * at, covered + 3 * at, size);
+    });
+}
+
+void cover_backward(const float* grad, const uint8_t* behind, float* alpha_grad, int64_t count, CpuPath path,
+                    int threads) {
+    run_tasks(divide_up(count, cover_chunk), threads, [&](int64_t chunk) {
+        const int64_t at = chunk * cover_chunk, size = std::min(cover_chunk, count - at);
+        FOR_CPU_PATH(path, cover_backward)(grad + 3 * at, behind + 3 * at, alpha_grad + at, size);
+    });
+}
+
 void mix_forward(const Mixing& mixing, float* mixed, CpuPath path, int threads) {
     run_tasks(divide_up(mixing.count, mixing_chunk), threads,
               [&](int64_t chunk) { FOR_CPU_PATH(path, mix_forward)(mixing, chunk * mixing_chunk, mixed); });

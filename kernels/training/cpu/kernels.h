@@ -1,4 +1,4 @@
-// The interface between the drivers (drivers.cpp) and the hot loops (adam.cpp, loss.cpp, mixing.cpp).
+// The interface between the drivers (drivers.cpp) and the hot loops (the other sources here).
 #pragma once
 
 #include <cstdint>
@@ -46,6 +46,11 @@ constexpr int mixing_chunk = 256;  // rows
     void adam_update(const Adam&, int64_t begin);                                             \
     /* Returns one patch's share of the loss, and writes its gradient. */                     \
     double patch_loss(const Loss&, int left, int top);                                        \
+    /* Both take `count` pixels. */                                                           \
+    void cover_forward(const float* rgb, const float* alpha, const uint8_t* behind,           \
+                       float* covered, int64_t count);                                        \
+    void cover_backward(const float* grad, const uint8_t* behind, float* alpha_grad,          \
+                        int64_t count);                                                       \
     /* Both take the chunk of rows from `begin`. */                                           \
     void mix_forward(const Mixing&, int64_t begin, float* mixed);                             \
     void mix_backward(const Mixing&, int64_t begin, const MixingGrads&, float* matrix_share); \

@@ -22,7 +22,7 @@ TURN, SCALE, SHIFT = Rotation.from_rotvec([0.4, -2.0, 1.1]).as_matrix(), 0.07, n
 
 
 def where(camera, points):
-    return Pinhole.of(camera).locate(np.array(points, np.float32))[0] + 0.5
+    return Pinhole.of(camera).locate(np.array(points, np.float32).T)[0].T + 0.5
 
 
 def moved(camera):

@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -55,7 +56,8 @@ def test_a_van_that_hides_most_of_the_ground_is_not_taken_for_it():
 def test_the_loss_sees_ground_where_a_transient_stood():
     rgb, camera = painted((BODY, COAT)), Camera(torch.eye(4), 90, 90, 48, 48, 96, 96)
     everywhere = area(slice(None))
-    found = DepthMap(Pinhole.of(camera), rgb, everywhere, NOBODY + 1, ~everywhere, ~everywhere, GROUND)
+    photo = Pinhole.of(camera), rgb, cv2.medianBlur(rgb, 21), NOBODY
+    found = DepthMap(*photo, everywhere, NOBODY + 1, ~everywhere, ~everywhere, GROUND)
     target = target_of(View("a", camera, rgb), found, rgb, Verdict(BODY, NOBODY), full=True)
     assert (abs(target.rgb.numpy()[BODY & GROUND].astype(int) - ROAD) <= 1).all()
     assert target.weight.numpy()[BODY & GROUND] == pytest.approx(HIDDEN_WEIGHT)
