@@ -3,10 +3,12 @@
 import os
 import sys
 import sysconfig
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -30,7 +32,7 @@ def why_no_gsplat() -> str | None:
     # gsplat compiles with the ninja that pip put beside Python, which is off the path unless activated.
     os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     try:
-        with redirect_stdout(sys.stderr):  # where gsplat reports its progress
+        with _one_process_at_a_time(), redirect_stdout(sys.stderr):  # where gsplat reports its progress
             if import_module("gsplat.cuda._backend")._C is None:
                 return "gsplat needs the CUDA toolkit's nvcc to compile itself, and found none"
         _render_one_gaussian()
@@ -39,6 +41,20 @@ def why_no_gsplat() -> str | None:
         cause = next((line for line in lines if "error:" in line or "fatal" in line), lines[0])
         return f"gsplat cannot compile or run here: {cause.strip()[:200]}"
     return None
+
+
+@contextmanager
+def _one_process_at_a_time() -> Iterator[None]:
+    """gsplat deletes an unfinished build and torch's lock on it, even while another process is compiling."""
+    from filelock import FileLock  # comes with torch
+    from torch.utils.cpp_extension import get_default_build_root
+
+    builds = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root())
+    with ExitStack() as stack:
+        with suppress(OSError):  # a gsplat that was installed compiled needs no such folder
+            builds.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(builds / "gsplat.lock"))
+        yield
 
 
 def _render_one_gaussian() -> None:

@@ -13,6 +13,7 @@ import pytest
 import torch
 from chroma3d.kernels.rasterize import cuda
 from chroma3d.kernels.rasterize.render import Rendering, Usage, choose_backend, rasterize
+from filelock import FileLock, Timeout
 from splat_scenes import NAMES, assert_agree, balls, differentiate, facing_camera, random_scene
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -138,7 +139,7 @@ def test_the_back_end_takes_any_precision_and_layout(gsplat):
 
 
 @pytest.fixture
-def pretend_gpu(monkeypatch):
+def pretend_gpu(monkeypatch, tmp_path):
     """A GPU and an installed gsplat, whose compiled module comes from the function given to the fixture."""
 
     def pretend(load):
@@ -148,6 +149,7 @@ def pretend_gpu(monkeypatch):
         monkeypatch.setattr(cuda, "import_module", lambda name: SimpleNamespace(_C=load()))
         monkeypatch.setattr(cuda, "_render_one_gaussian", lambda: None)
         monkeypatch.setenv("PATH", os.defpath)
+        monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "builds"))
 
     cuda.why_no_gsplat.cache_clear()
     yield pretend
@@ -177,6 +179,26 @@ def test_gsplat_finds_ninja_in_an_environment_that_is_not_activated(pretend_gpu)
     pretend_gpu(lambda: shutil.which("ninja"))
     assert choose_backend("auto") == (torch.device("cuda"), "gsplat runs on the Imaginary 9000")
     assert choose_backend("cpu")[0].type == "cpu"
+
+
+def test_no_other_process_may_load_gsplat_while_it_compiles(pretend_gpu, tmp_path):
+    other = FileLock(tmp_path / "builds/gsplat.lock", timeout=0)
+
+    def load():
+        with pytest.raises(Timeout):
+            other.acquire()
+        return object()
+
+    pretend_gpu(load)
+    assert choose_backend("auto")[0].type == "cuda"
+    with other:
+        assert other.is_locked
+
+
+def test_a_compiled_gsplat_needs_no_folder_to_build_in(pretend_gpu, tmp_path):
+    (tmp_path / "builds").touch()
+    pretend_gpu(object)
+    assert choose_backend("auto")[0].type == "cuda"
 
 
 def test_an_unknown_device_is_refused():
