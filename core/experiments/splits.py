@@ -41,18 +41,17 @@ def find_split(folders: Sequence[Path], names: Sequence[str]) -> Split:
 def _read_table(path: Path) -> tuple[list[str], list[str]]:
     """The names to train and to test on. A row without an id is no part of either, as in NeRF-W's loaders."""
     try:
-        header, *rows = [[cell.strip() for cell in row] for row in csv.reader(_lines(path), "excel-tab")] or [
-            []
-        ]
+        table = [[cell.strip() for cell in row] for row in csv.reader(_lines(path), "excel-tab")]
     except csv.Error as error:
         raise InputError(f"{path}: is no tab-separated table ({error})") from error
-    header = [cell.lower() for cell in header]
+    rows = ((number, cells) for number, cells in enumerate(table, 1) if any(cells))
+    header = next(([cell.lower() for cell in cells] for _, cells in rows), [])
     if not {"filename", "split"} <= set(header):
         raise InputError(f"{path}: its first line must name the columns filename and split, between tabs")
     parts: dict[str, list[str]] = {"train": [], "test": [], "val": []}
-    for number, cells in enumerate(rows, 2):
+    for number, cells in rows:
         row = dict(zip(header, cells, strict=False))
-        if any(cells) and row.get("id") != "":
+        if row.get("id") != "":
             part = row.get("split", "").lower()
             if part not in parts or not row.get("filename"):
                 raise InputError(f"{path}: line {number} needs a filename, and a split of train, val or test")

@@ -55,7 +55,7 @@ def test_photo_tourism_uses_only_rows_with_an_id(tmp_path, named):
         path.rename(tmp_path / "dense/sparse" / path.name)
     rows = [(0, 7, "train"), (1, "", "train"), (2, 3.0, "test"), (3, 9, "train"), (4, "", "test")]
     lines = [f"{NAMES[number]}\t{id}\t{part}\tsquare\n" for number, id, part in rows]
-    (tmp_path / "square.tsv").write_text(HEADER + "".join(lines))
+    (tmp_path / "square.tsv").write_text("\n" + HEADER + "".join(lines))
     assert parts(load(tmp_path / named)) == [[0, 3], [2]]
 
 
