@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..harmonize.response import encode
 from .shapes import Random
 from .skies import LUMINANCE
 
@@ -14,9 +15,7 @@ def meter(random: Random, radiance: np.ndarray) -> np.ndarray:
     """[3] gains, from [..., 3] samples of the scene under one light, with a photographer's error."""
     pixels = radiance.reshape(-1, 3)
     brightness = pixels @ LUMINANCE + 1e-9
-    pixels = (
-        pixels * np.minimum(1, np.quantile(brightness, 0.8) / brightness)[:, None]
-    )  # the sky may burn out
+    pixels = pixels * np.minimum(1, np.quantile(brightness, 0.8) / brightness)[:, None]  # skies may burn out
     average = pixels.mean(0) + 1e-9
     grey = average @ LUMINANCE
     return _MIDDLE_GREY / grey * (grey / average) ** _WHITE_BALANCE * 2 ** random.uniform(-0.6, 0.4)
@@ -28,5 +27,4 @@ def develop(radiance: np.ndarray, gains: np.ndarray) -> np.ndarray:
     exposed *= (exposed + 0.012) / (exposed + 0.024)  # a toe, for a camera's deeper blacks
     shoulder = _KNEE + (1 - _KNEE) * np.tanh((exposed - _KNEE) / (1 - _KNEE))
     toned = np.where(exposed < _KNEE, exposed, shoulder)
-    encoded = np.where(toned < 0.0031308, 12.92 * toned, 1.055 * toned ** (1 / 2.4) - 0.055)
-    return (255 * encoded).round().astype(np.uint8)
+    return (255 * encode(toned)).round().astype(np.uint8)

@@ -7,6 +7,8 @@ from typing import Literal, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..harmonize.response import decode
+
 Random = np.random.Generator
 Option = TypeVar("Option")
 Finish = Literal["matte", "gloss", "glass"]
@@ -37,8 +39,7 @@ class Patch:
 
 
 def linear(srgb: ArrayLike) -> np.ndarray:
-    encoded = np.asarray(srgb, np.float32)
-    return np.where(encoded < 0.04045, encoded / 12.92, ((encoded + 0.055) / 1.055) ** 2.4)
+    return decode(np.asarray(srgb, np.float32))
 
 
 def paint(code: str, finish: Finish = "matte") -> Paint:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from ...kernels.rasterize.inputs import Splats
-from ..looks.colours import base_colours
+from ..scene.colours import colour_bytes, to_bytes
 
 _ROW = np.dtype([("mean", "<f4", 3), ("scales", "<f4", 3), ("rgba", "u1", 4), ("quat_wxyz", "u1", 4)])
 
@@ -14,17 +14,9 @@ def encode_splat(splats: Splats) -> bytes:
     bulk = splats.log_scales.sum(dim=1) + torch.nn.functional.logsigmoid(splats.opacity_logits)
     rows = np.empty(len(splats), _ROW)
     rows["mean"], rows["scales"] = splats.means, splats.log_scales.exp()
-    rows["rgba"] = to_bytes(
-        255 * torch.cat([base_colours(splats), splats.opacity_logits.sigmoid()[:, None]], 1)
-    )
-    rows["quat_wxyz"] = to_bytes(
-        128 + 128 * unit_quaternions(splats, largest_sign=-1)
-    )  # -1 fits; +1 does not
+    rows["rgba"] = np.c_[colour_bytes(splats), to_bytes(255 * splats.opacity_logits.sigmoid())]
+    rows["quat_wxyz"] = to_bytes(128 + 128 * unit_quaternions(splats, largest_sign=-1))  # +1 would not fit
     return rows[bulk.argsort(descending=True, stable=True).numpy()].tobytes()
-
-
-def to_bytes(values: torch.Tensor) -> np.ndarray:
-    return values.round().clamp(0, 255).byte().numpy()
 
 
 def unit_quaternions(splats: Splats, largest_sign: int) -> torch.Tensor:

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from ...kernels.rasterize.inputs import Splats
+from ..scene.colours import to_bytes
 from ..scene.moving import Move, drawn_in
-from .splat import to_bytes, unit_quaternions
+from .splat import unit_quaternions
 
 _MAGIC, _VERSION = b"NGSP", 3
 _FROM_PLY_AXES = Move(rotation=np.diag([1.0, -1.0, -1.0]))

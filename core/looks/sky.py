@@ -12,8 +12,8 @@ from ...kernels.rasterize.inputs import Camera, Splats
 from ...kernels.rasterize.render import rasterize
 from ..photos.thumbnail import Thumbnail
 from ..render.drawing import draw, draw_values, with_long_side
+from ..scene.colours import base_colours, luma_of, with_colours
 from ..scene.layout import Layout
-from .colours import base_colours, luma_of, with_colours
 
 # Each pair is the two ends of a `ramp`.
 _FAR = (2.5, 4.0)  # from the subject, in viewing distances
@@ -26,10 +26,8 @@ _ENOUGH_SKY = (0.01, 0.05)  # of a photo
 _OTHER_CLOUDS = (0.7, 0.4)  # correlations
 
 _REACH = 0.04  # of a picture's longer side: how far from open sky its stray Gaussians are sought
-_CLOUD_SIDE, _CLOUD_SIZE = (
-    96,
-    4.0,
-)  # pixels: of the pictures that are compared, and of the blur that is taken off
+_CLOUD_SIDE = 96  # pixels, of the pictures that are compared
+_CLOUD_SIZE = 4.0  # pixels, of the blur that is taken off
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from ...kernels.rasterize.inputs import Camera, Splats
 from ..photos.thumbnail import Thumbnail
 from ..render.drawing import draw
-from .colours import LUMA, base_colours, luma_of, with_colours
+from ..scene.colours import LUMA, base_colours, luma_of, with_colours
 
 _QUANTILES = np.linspace(0.02, 0.98, 13)
 _TONES = np.linspace(0, 1, 17)

@@ -13,9 +13,9 @@ from scipy.linalg import block_diag
 from torch import Tensor
 
 from ...kernels.rasterize.inputs import Splats
+from ..scene.colours import LUMA, base_colours, luma_of
 from ..scene.layout import Layout
 from ..scene.looks import with_look
-from .colours import LUMA, base_colours, luma_of
 from .sky import Sky, ramp
 
 # Standard deviations of the prior, for colours from 0 to 1. Scores hardly move when one is halved or doubled.

@@ -57,8 +57,7 @@ def with_long_side(camera: Camera, side: int) -> Camera:
 
 def draw(splats: Splats, camera: Camera) -> Picture:
     with torch.no_grad():
-        pose = camera.world_to_camera.to(splats.means.device)
-        rendering = rasterize(splats, replace(camera, world_to_camera=pose))
+        rendering = rasterize(splats, camera)
     return Picture(*(part.cpu().numpy() for part in (rendering.rgb, rendering.alpha, rendering.depth)))
 
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from ...kernels.rasterize.inputs import SH_DC, Camera, Splats
+from ...kernels.rasterize.inputs import Camera, Splats
+from ..scene.colours import colour_bytes
+from ..scene.layout import poses_of
 from .pictures import Picture, embed
 
 WIDTH, HEIGHT = 1000, 600
@@ -25,10 +27,9 @@ class Overhead:
 
 
 def draw_overhead(splats: Splats, cameras: Sequence[Camera], up: np.ndarray | None) -> Overhead:
-    poses = np.array([camera.world_to_camera.numpy() for camera in cameras], float)
-    centres = np.array([camera.centre().numpy() for camera in cameras], float)
-    forwards = poses[:, 2, :3]
-    axes = _axes(-poses[:, 1, :3].mean(axis=0) if up is None else up, forwards.mean(axis=0))
+    rotations, centres = poses_of(cameras)
+    forwards = rotations[:, 2]
+    axes = _axes(-rotations[:, 1].mean(axis=0) if up is None else up, forwards.mean(axis=0))
     points, colours = _solid_points(splats, centres.mean(axis=0))
     points, centres, forwards = points @ axes.T, centres @ axes.T, forwards @ axes.T
 
@@ -58,7 +59,7 @@ def _solid_points(splats: Splats, middle: np.ndarray) -> tuple[np.ndarray, np.nd
     distances = np.linalg.norm(means - middle, axis=1)
     opacities = splats.opacity_logits.numpy()
     kept = (distances <= _FURTHEST * np.median(distances)) & (opacities >= min(np.median(opacities), -1))
-    return means[kept], ((SH_DC * splats.sh_dc.numpy()[kept] + 0.5).clip(0, 1) * 255).astype(np.uint8)
+    return means[kept], colour_bytes(splats)[kept]
 
 
 def _scatter(xy: np.ndarray, depth: np.ndarray, colours: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from ..harmonize.guess import profile_conversion
+from ..photos.samples import to_8_bits
 
 BUDGET = 15_000_000  # bytes of WebP for the photos; base64 adds a third
 MOST_SHOWN = 2500  # photos: more would get pictures too small to judge
@@ -56,7 +57,7 @@ def embed(pictures: Sequence[np.ndarray], allowance: int) -> list[Picture]:
 
 def in_srgb(rgb: np.ndarray, icc_profile: bytes | None) -> np.ndarray:
     """[h, w, 3] uint8 or uint16 as uint8, in the colours that a browser assumes."""
-    rgb = cv2.convertScaleAbs(rgb, alpha=255 / np.iinfo(rgb.dtype).max)
+    rgb = to_8_bits(rgb)
     if icc_profile is None:
         return rgb
     converted = _conversion(icc_profile, None)(rgb.reshape(-1, 3).T / np.float32(255))

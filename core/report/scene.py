@@ -1,7 +1,7 @@
 """The report of `wild3r reconstruct`."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
@@ -68,8 +68,7 @@ def scene_page(
             shown = [_undistorted(in_srgb(photo.rgb, photo.icc_profile), lenses.get(name))]
             if camera := scene.cameras.get(name):
                 rendered = draw(scene.splats, camera.resized(*photo.rgb.shape[1::-1]))
-                behind = (1 - rendered.alpha[..., None]) * scene.background
-                shown.append(in_srgb(replace(rendered, rgb=rendered.rgb + behind).rgb8(), scene.icc_profile))
+                shown.append(in_srgb(rendered.rgb8(scene.background), scene.icc_profile))
             shown += [] if ignored is None else [_marked(shown[0], ignored)]
             pictures = embed([upright(rgb, photo.orientation) for rgb in shown], shares[name])
         share = None if ignored is None else float(ignored.mean())
@@ -108,7 +107,5 @@ def _undistorted(rgb: np.ndarray, lens: Lens | None) -> np.ndarray:
 def _marked(rgb: np.ndarray, ignored: np.ndarray) -> np.ndarray:
     """The photo in dim grey, with what the fit ignored in orange."""
     grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)[..., None] / np.float32(255)
-    share = cv2.resize(ignored.astype(np.float32), rgb.shape[1::-1], interpolation=cv2.INTER_LINEAR)[
-        ..., None
-    ]
+    share = cv2.resize(ignored.astype(np.float32), rgb.shape[1::-1])[..., None]
     return ((1 - share) * (25 + 110 * grey) + share * _HIGHLIGHT * (0.6 + 0.4 * grey)).astype(np.uint8)

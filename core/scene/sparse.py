@@ -4,11 +4,11 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 import pycolmap
 import torch
 
-from ...kernels.rasterize.inputs import SH_DC, Camera, Splats
+from ...kernels.rasterize.inputs import Camera, Splats
+from .colours import colour_bytes
 
 _MOST_POINTS = 10_000
 
@@ -34,9 +34,8 @@ def encode_sparse(cameras: Mapping[str, Camera], splats: Splats) -> dict[str, by
     """A binary model's files by name. Its points are a sample of the solid Gaussians, without tracks."""
     model = pinhole_model(cameras)
     solid = torch.nonzero(splats.opacity_logits > 0)[:, 0]
-    sample = solid[:: len(solid) // _MOST_POINTS + 1]
-    colours = ((SH_DC * splats.sh_dc[sample] + 0.5).clamp(0, 1) * 255).round().numpy().astype(np.uint8)
-    for position, colour in zip(splats.means[sample].double().numpy(), colours, strict=True):
+    sample = splats.map(lambda rows: rows[solid[:: len(solid) // _MOST_POINTS + 1]])
+    for position, colour in zip(sample.means.double().numpy(), colour_bytes(sample), strict=True):
         model.add_point3D(position, pycolmap.Track(), colour)
     with tempfile.TemporaryDirectory() as scratch:
         model.write_binary(scratch)

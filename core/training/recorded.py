@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError
 
 from ..errors import InputError
 from ..photos.reading import read_photo
+from ..photos.samples import to_8_bits
 from .geometry import Views
 from .scenes import Scene
 
@@ -45,13 +46,13 @@ class RecordedGeometry:
         poses, square = _read_poses(self.scene), (self.side, self.side)
         names, world_to_camera = zip(*(poses[index] for index in indices), strict=True)
         photos = [read_photo(self.scene.folder / name).rgb for name in names]
-        small = [cv2.resize(p, square, interpolation=cv2.INTER_AREA) / np.iinfo(p.dtype).max for p in photos]
+        small = [to_8_bits(cv2.resize(photo, square, interpolation=cv2.INTER_AREA)) for photo in photos]
         depths = [
             _read_depth((self.scene.root / "depth" / name).with_suffix(".png"), square) for name in names
         ]
         intrinsics = _read_intrinsics(self.scene.root / METADATA) * self.side
         return Views(
-            rgb=torch.from_numpy((np.stack(small) * 255).round().astype(np.uint8)),
+            rgb=torch.from_numpy(np.stack(small)),
             depth=torch.from_numpy(np.stack(depths)),
             world_to_camera=torch.from_numpy(np.stack(world_to_camera)).float(),
             intrinsics=torch.from_numpy(intrinsics).float().repeat(len(names), 1),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..photos.samples import to_8_bits
 from ..photos.thumbnail import read_thumbnail
 from . import crops
 from .geometry import Geometry, Views
@@ -137,4 +138,4 @@ def nearby_views(available: int, count: int, random: np.random.Generator) -> np.
 @lru_cache(CACHED_PHOTOS)
 def _read(path: Path, long_side: int) -> np.ndarray:
     """[h, w, 3] uint8."""
-    return (read_thumbnail(path, long_side).unit_rgb() * 255).round().astype(np.uint8)
+    return to_8_bits(read_thumbnail(path, long_side).rgb)

@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from ...kernels.rasterize.inputs import Camera, Splats
 from ...kernels.rasterize.twin import _rotations, colours
-from ..export.splat import to_bytes
+from ..scene.colours import to_bytes
 from ..scene.layout import Layout, poses_of, upright_turns
 from ..scene.moving import Move, drawn_in
 from ..scene.remarks import Triple

@@ -6,11 +6,12 @@ import cv2
 import numpy as np
 import simplejpeg
 
+from ...harmonize.response import LUMA
+
 JPEG_CHANCE, JPEG_QUALITY = 0.3, (50, 100)
 NOISE_CHANCE, MAX_NOISE = 0.3, 0.03
 JITTER_CHANCE, MAX_JITTER = 0.3, 0.1
 GREY_CHANCE = 0.1
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,14 @@ class ColourChange:
         if lot >= GREY_CHANCE + JITTER_CHANCE:
             return cls()
         brightness, contrast, saturation, hue = random.uniform(-MAX_JITTER, MAX_JITTER, 4).tolist()
-        pivot = (1 + brightness) * float((picture @ _LUMA).mean())
+        pivot = (1 + brightness) * float((picture @ LUMA).mean())
         return cls(1 + brightness, 1 + contrast, pivot, 1 + saturation, hue)
 
     def __call__(self, picture: np.ndarray) -> np.ndarray:
         if self == ColourChange():
             return picture
         picture = self.pivot + self.contrast * (self.brightness * picture - self.pivot)
-        grey = (picture @ _LUMA)[..., None]
+        grey = (picture @ LUMA)[..., None]
         picture = (grey + self.saturation * (picture - grey)).clip(0, 1)
         if self.hue:
             hsv = cv2.cvtColor(picture, cv2.COLOR_RGB2HSV)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from chroma3d.core.looks.colours import LUMA
 from chroma3d.core.looks.statistics import with_statistics_of
 from chroma3d.core.photos.thumbnail import Thumbnail
 from chroma3d.core.render.drawing import draw
+from chroma3d.core.scene.colours import LUMA
 from rendering import psnr, square_scene
 
 CAMERA = square_scene().cameras["view-01.jpg"]
