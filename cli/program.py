@@ -1,6 +1,7 @@
 """What both programs share: `--version`, and one line with an exit code for whatever goes wrong."""
 
 import io
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -47,16 +48,18 @@ def make_program(name: str, help: str, commands: dict[str, Callable[..., None]])
 
 
 class _Log(io.FileIO):
-    """The work goes on when whoever read its progress has gone, as after `2>&1 | head`."""
+    """The work goes on when its progress cannot be written, as after `2>&1 | head` or to a full disk."""
 
     def write(self, data: Any, /) -> int:
-        with suppress(BrokenPipeError):
+        with suppress(OSError):
             return super().write(data)
         return len(data)
 
 
 def run_program(app: typer.Typer) -> None:
-    if not sys.stderr.isatty():
+    if sys.stderr is None:  # as after `2>&-`
+        sys.stderr = io.TextIOWrapper(_Log(os.devnull, "w"))
+    elif not sys.stderr.isatty():
         sys.stderr = io.TextIOWrapper(_Log(sys.stderr.fileno(), "w", closefd=False), write_through=True)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # any file name can be printed, and read back by a script

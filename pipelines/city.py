@@ -1,6 +1,7 @@
 """`wild3r generate-city`: path-traced streets under many lights, and one of them as a COLMAP workspace."""
 
 import hashlib
+import json
 from dataclasses import asdict, dataclass, fields, replace
 from os import PathLike
 from pathlib import Path
@@ -28,6 +29,7 @@ from ..core.colmap.workspace import RECORDS_FOLDER
 from ..core.errors import InputError
 from ..core.output.folder import open_output
 from ..core.output.guard import check_apart
+from ..core.output.journal import JOURNAL, Journal
 from ..core.output.shards import Shard
 from ..core.resources import available_cores
 from ..core.workers import Workers
@@ -83,7 +85,8 @@ def generate_city(out: str | PathLike[str], *, settings: CitySettings | None = N
     recipe = replace(
         recipe, **settings.model_dump(include={f.name for f in fields(Recipe)}, exclude_none=True)
     )
-    numbers = Shard.parse(settings.shard).of(range(scenes))
+    shard = Shard.parse(settings.shard)
+    numbers = shard.of(range(scenes))
     assets = Assets.find(settings.hdris, settings.models)
     check_apart(out, [folder for folder in (settings.hdris, settings.models) if folder])
     variant = start_mitsuba(
@@ -94,19 +97,22 @@ def generate_city(out: str | PathLike[str], *, settings: CitySettings | None = N
     manifest = CityManifest(scenes=scenes, settings=asdict(recipe) | fingerprints | {"generator": GENERATOR})
     claim_city(out, manifest, overwrite=settings.overwrite)
 
+    journal = Journal(out / (JOURNAL + shard.tag), json.dumps(manifest.settings))
     rendered, kept = [], []
     with Workers(show_progress=settings.progress).progress(len(numbers) * recipe.views, "Views") as bar:
         for number in numbers:
-            with open_scene(
-                SceneFiles.of(out, number).folder, manifest, overwrite=settings.overwrite
-            ) as output:
+            folder = SceneFiles.of(out, number).folder
+            overwrite = settings.overwrite and not journal.entries.get(folder.name)
+            with open_scene(folder, manifest, overwrite=overwrite) as output:
                 if is_finished(output):
                     kept.append(output.folder)
                     bar.update(recipe.views)
-                    continue
-                for _ in Shoot(number, recipe, assets, output).run():
-                    bar.update()
-                rendered.append(output.folder)
+                else:
+                    for _ in Shoot(number, recipe, assets, output).run():
+                        bar.update()
+                    rendered.append(output.folder)
+                journal.note(folder.name, settings.overwrite)  # the same command overwrites it only once
+    journal.close()
     notes = () if numbers else (f"shard {settings.shard} has none of the {scenes} scenes",)
     return CityResult(out, tuple(rendered), tuple(kept), variant, notes)
 

@@ -95,9 +95,11 @@ def evaluate_harmonizing(
     reference = None if ref is None else locate_reference(Path(ref), collection, settings.max_pixels)
     device, workers = choose_backend(settings.device)[0], settings.workers()
     inputs, kept = [collection, *([clean] if clean else [])], None if out is None else Path(out)
+    command = f"experiment {reference.name if reference else ''} {weights.sha256 if weights else ''}"
+    others = [reference.path] if reference else []
 
     with (
-        open_pictures(kept, inputs, f"experiment {ref}", settings, overwrite=settings.overwrite) as output,
+        open_pictures(kept, inputs, command, settings, others=others, overwrite=settings.overwrite) as output,
         thread_limit(workers.threads),
     ):
         dataset = load_dataset(
@@ -206,6 +208,8 @@ def _try(
     device: torch.device,
     settings: ReadSettings,
 ) -> ScoreRow:
+    if recalled := examiner.recall(treatment.name):
+        return recalled[0]
     tell(settings, f"Scene: {treatment.name}")
     start = time.perf_counter()
     capture, own_shift = _load(dataset, dataset.train, treatment.grids, treatment.plan, settings)
@@ -215,4 +219,6 @@ def _try(
     seconds = treatment.seconds + time.perf_counter() - start
     splats = replace(splats, means=splats.means + torch.from_numpy(own_shift - shift).float())
     pictures = [draw(splats, view.camera).rgb8() for view in test]
-    return examiner.row(treatment.name, pictures, seconds, dataset.train)
+    row = examiner.row(treatment.name, pictures, seconds, dataset.train)
+    examiner.remember(row)
+    return row

@@ -1,7 +1,8 @@
 """`wild3r export`: a scene as a file for other programs, once for each look."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import astuple, dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Literal
@@ -12,8 +13,11 @@ from ..core.export.splat import encode_splat
 from ..core.export.spz import encode_spz, fitted_to_spz
 from ..core.export.surface import fuse_surface, write_surface
 from ..core.extras import require
-from ..core.output.atomic import atomic_file, write_atomically
+from ..core.output.atomic import atomic_file
 from ..core.output.guard import lies_within
+from ..core.output.journal import JOURNAL, Journal
+from ..core.output.ledger import Stamp
+from ..core.output.lone import hold_file
 from ..core.render.viewpoints import Viewpoints, gather_viewpoints
 from ..core.running.threads import thread_limit
 from ..core.scene.layout import Layout
@@ -22,6 +26,7 @@ from ..core.scene.ply import write_ply
 from ..core.scene.remarks import ZERO, Remarks
 from ..core.scene.store import Scene, read_scene
 from ..kernels.rasterize.render import choose_backend
+from .job import fingerprint
 from .relighting import NOT_FOUND, Look, find_reference, in_the_look_of, scene_inputs
 from .settings import ReadSettings
 
@@ -67,7 +72,7 @@ def export_scene(
     """Write a scene folder or any 3DGS PLY as the file `out`, in the look of each photo in `refs`.
 
     Several photos give a file each: `out` with the photo's name added. `cameras` is a COLMAP model that shows
-    a lone PLY. Raises InputError for unusable input.
+    a lone PLY. Raises InputError for unusable input. After an interruption, the same call resumes.
     """
     settings, source, out = settings or ExportSettings(), Path(scene), Path(out)
     format = _choose_format(out, settings.format)
@@ -77,12 +82,23 @@ def export_scene(
     targets = _name_files(out, references)
     device, reason = choose_backend(settings.device) if refs or format in _SURFACES else choose_backend("cpu")
 
-    with thread_limit(settings.workers().threads):
+    with thread_limit(settings.workers().threads), ExitStack() as stack:
         loaded, notes = read_scene(source)
         known = gather_viewpoints(loaded, None if cameras is None else Path(cameras), settings.exclude)
         notes += known.notes
+        folders, inputs = scene_inputs(source, known, references, settings.masks)
         for target in targets:
-            _check_free(target, *scene_inputs(source, known, references, settings.masks), settings.overwrite)
+            _check_place(target, [*inputs, *folders])
+        tag = stack.enter_context(hold_file(out))
+        journal = Journal(
+            out.with_name(JOURNAL + tag), fingerprint("export", settings, [*known.chosen], inputs)
+        )
+        kept = {target: file for target in targets if (file := _recall(journal, target, targets[target]))}
+        for target in targets:
+            if target in kept:
+                notes.append(f"{target}: kept from an earlier run of this job")
+            elif (target.exists() or target.is_symlink()) and not settings.overwrite:
+                raise InputError(f"{target}: exists; pass --overwrite to replace it, or choose another --out")
         if format in ("html", *_SURFACES):
             require(*(("viser", "view") if format == "html" else ("open3d", "mesh")))
         if format in _SURFACES and not known.chosen:
@@ -97,6 +113,9 @@ def export_scene(
         loaded = replace(loaded, splats=loaded.splats.map(lambda rows: rows.to(device)))
         files, failures = [], []
         for target, reference in targets.items():
+            if target in kept:
+                files.append(kept[target])
+                continue
             relit, look = loaded, None
             if reference:
                 try:
@@ -106,10 +125,16 @@ def export_scene(
                         raise
                     failures.append(Failure(reference.name, str(error)))
                     continue
-                notes += [f"{reference.path}: {NOT_FOUND}"] if look == "statistics" else []
-            if (scale := _write(target, format, relit, known, settings)) != 1:
-                notes.append(f"{target}: is at {scale:g} times the scene's size, to fit the range of SPZ")
+            with atomic_file(target, tag) as staged:
+                scale = _write(staged, target, format, relit, known, settings)
+                journal.note(target.name, [astuple(Stamp.of(staged)), look, scale])
             files.append(Exported(target, reference.path if reference else None, look, scale))
+        journal.close()
+    for file in files:
+        if file.look == "statistics":
+            notes.append(f"{file.ref}: {NOT_FOUND}")
+        if file.scale != 1:
+            notes.append(f"{file.path}: is at {file.scale:g} times the scene's size, to fit the range of SPZ")
     return ExportResult(
         tuple(files), format, len(loaded.splats), device.type, reason, tuple(failures), tuple(notes)
     )
@@ -138,19 +163,28 @@ def _name_files(out: Path, references: Sequence[Entry]) -> dict[Path, Entry | No
     return targets
 
 
-def _check_free(target: Path, folders: Sequence[Path], files: Sequence[Path], overwrite: bool) -> None:
-    for place in (*files, *folders):
+def _check_place(target: Path, inputs: Sequence[Path]) -> None:
+    for place in inputs:
         if lies_within(target, place):
             relation = "lies inside" if place.is_dir() else "is"
             raise InputError(f"{target}: {relation} the input {place}; choose another --out")
     if target.is_dir():
         raise InputError(f"{target}: is a folder; choose another --out")
-    if (target.exists() or target.is_symlink()) and not overwrite:
-        raise InputError(f"{target}: exists; pass --overwrite to replace it, or choose another --out")
 
 
-def _write(target: Path, format: Format, scene: Scene, known: Viewpoints, settings: ExportSettings) -> float:
-    """Returns the file's scale."""
+def _recall(journal: Journal, target: Path, reference: Entry | None) -> Exported | None:
+    """The file, if an interrupted run of this job wrote it and it is unchanged."""
+    if target.name not in journal.entries or not target.is_file():
+        return None
+    stamp, look, scale = journal.entries[target.name]
+    file = Exported(target, reference.path if reference else None, look, scale)
+    return file if Stamp(*stamp).matches(target) else None
+
+
+def _write(
+    staged: Path, target: Path, format: Format, scene: Scene, known: Viewpoints, settings: ExportSettings
+) -> float:
+    """Fill `staged`, which is to become `target`. Returns the file's scale."""
     views = [view.camera for view in known.chosen.values()] or known.overview
     layout = Layout.of(scene.splats, views, scene.up)
     move, shift = (Move.upright(layout, views[0]), ZERO) if settings.upright else (Move(), scene.shift)
@@ -162,21 +196,19 @@ def _write(target: Path, format: Format, scene: Scene, known: Viewpoints, settin
             )
         turned = surface.normals @ move.rotation.T
         surface = replace(surface, positions=move.points(surface.positions), normals=turned)
-        with atomic_file(target) as staged:
-            write_surface(staged, surface, shift, with_triangles=format == "mesh")
+        write_surface(staged, surface, shift, with_triangles=format == "mesh")
     elif format == "html":
         from ..core.viewer.page import offline_page
 
-        write_atomically(target, offline_page(scene.splats, views[0], layout, scene.background))
+        staged.write_bytes(offline_page(scene.splats, views[0], layout, scene.background))
     elif format == "spz":
         splats, scale = fitted_to_spz(move.splats(scene.splats), move.points(layout.middle), layout.size())
-        write_atomically(target, encode_spz(splats))
+        staged.write_bytes(encode_spz(splats))
     elif format == "splat":
-        write_atomically(target, encode_splat(move.splats(scene.splats)))
+        staged.write_bytes(encode_splat(move.splats(scene.splats)))
     else:
         remarks = Remarks(shift, move.rotation @ layout.up, scene.background, move.camera(views[0]))
-        with atomic_file(target) as staged:
-            write_ply(
-                staged, move.splats(scene.splats), remarks if known.chosen or scene.home else Remarks(shift)
-            )
+        write_ply(
+            staged, move.splats(scene.splats), remarks if known.chosen or scene.home else Remarks(shift)
+        )
     return scale

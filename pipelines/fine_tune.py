@@ -25,11 +25,12 @@ from ..core.feedforward.weights import WHERE_TO_GET, open_checkpoint
 from ..core.output.guard import check_apart
 from ..core.training.features import Features
 from ..core.training.loop import Task, train
-from ..core.training.run import LOGS, WEIGHTS, check_run, check_start, claim_run, fingerprint
+from ..core.training.run import LOGS, WEIGHTS, check_run, check_start, fingerprint
 from ..core.training.scenes import HELD_OUT_ONE_IN, MIN_TO_HOLD_OUT
 from ..core.training.team import Team, join_team
 from ..core.wording import count
 from ..kernels.rasterize.render import choose_backend
+from .runs import hold_run
 
 
 class FeedforwardTrainSettings(BaseModel):
@@ -116,7 +117,7 @@ def _train(
     if settings.recompute:
         network.recompute_activations()
     speaks = settings.progress and team.leads
-    with claim_run(out, job, overwrite=settings.overwrite) if team.leads else nullcontext():
+    with hold_run(out, job, overwrite=settings.overwrite) if team.leads else nullcontext():
         trainer = Trainer(network, Objective(recipe, features, rasterizing), team, shard=settings.fsdp)
         if speaks:
             print(_describe(trainer, scenes), file=sys.stderr)

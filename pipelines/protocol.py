@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 from pydantic import Field
@@ -30,6 +30,9 @@ from ..core.wording import count
 from ..kernels.rasterize.render import choose_backend
 from .reconstruct import ReconstructSettings, open_weights, reconstruct_scene
 from .scoring import Examiner, LpipsChoice, ScoreResult, load_lpips, open_pictures, tell
+
+if TYPE_CHECKING:
+    from ..core.feedforward.weights import Checkpoint as Weights
 
 CONTEXT_SIZES = (4, 16, 64)
 _NAMED = ("gaussians", "resolution", "steps", "sh_degree", "seed")  # in the protocol, where they are set
@@ -78,10 +81,13 @@ def evaluate_reconstruction(
     """
     settings = settings or ProtocolSettings()
     collection, workers = find_dataset(Path(dataset), settings.exclude, settings.masks), settings.workers()
-    method = _method(settings)
+    weights = open_weights(settings)
+    method, others = _method(weights, settings), [weights.path] if weights else []
     kept = None if out is None else Path(out)
     with (
-        open_pictures(kept, [collection], "protocol", settings, overwrite=settings.overwrite) as output,
+        open_pictures(
+            kept, [collection], "protocol", settings, others=others, overwrite=settings.overwrite
+        ) as output,
         thread_limit(workers.threads),
     ):
         data = load_dataset(collection, workers=workers, seed=settings.seed, max_pixels=settings.max_pixels)
@@ -93,15 +99,22 @@ def evaluate_reconstruction(
         lpips, why_not = load_lpips(settings.lpips, settings.device)
         examiner, rows = Examiner([halves(view)[1] for view in test], lpips, output), []
         for size in sizes:
-            tell(settings, f"Scene: {size} views")
-            chosen = Capture(capture.views[:size], capture.points, capture.seen[:size])
-            answers = list(method(chosen, test, settings))
-            notes += [f"{size} views: {note}" for answer in answers for note in answer.notes]
-            pictures, seconds = [a.picture for a in answers], float(np.mean([a.seconds for a in answers]))
-            rows.append(examiner.row(f"{size}-views", pictures, seconds, context[:size]))
+            if recalled := examiner.recall(f"{size}-views"):
+                row, remarks = recalled
+            else:
+                tell(settings, f"Scene: {size} views")
+                chosen = Capture(capture.views[:size], capture.points, capture.seen[:size])
+                answers = list(method(chosen, test, settings))
+                pictures, seconds = [a.picture for a in answers], float(np.mean([a.seconds for a in answers]))
+                row = examiner.row(f"{size}-views", pictures, seconds, context[:size])
+                remarks = [answers[0].method, *(note for answer in answers for note in answer.notes)]
+                examiner.remember(row, remarks)
+            method_name, *own_notes = remarks
+            notes += [f"{size} views: {note}" for note in own_notes]
+            rows.append(row)
 
     return ScoreResult(
-        protocol=f"Wild3R's: {answers[0].method}",
+        protocol=f"Wild3R's: {method_name}",
         split=data.split,
         size=f"{SIDE // 2} x {SIDE}, the right half of a {SIDE} x {SIDE} crop",
         lpips=settings.lpips if lpips else None,
@@ -131,8 +144,7 @@ def _squares(data: Dataset, entries: Sequence[Entry], settings: ProtocolSettings
     return replace(capture, views=tuple(workers.map(square, capture.views)))
 
 
-def _method(settings: ProtocolSettings) -> _Method:
-    weights = open_weights(settings)
+def _method(weights: "Weights | None", settings: ProtocolSettings) -> _Method:
     if weights is None or settings.method != "feedforward" or settings.refine:
         return _by_fitting
     from ..core.feedforward.memory import check_memory

@@ -89,6 +89,7 @@ def reconstruct_scene(
     ):
         checkpoint = Checkpoint(output.records / _CHECKPOINT, job)
         if output.has(out / MANIFEST) and output.has(out / PLY):
+            checkpoint.discard()  # a run may have been killed just before it did so
             kept = f"{out}: already holds this scene; pass --overwrite to fit it again"
             result = _describe(out, collection, reference, failures=(), notes=(kept,))
         else:

@@ -11,6 +11,7 @@ from ..core.grids.store import GridStore
 from ..core.output.atomic import write_atomically
 from ..core.output.folder import Output
 from ..core.output.guard import lies_within
+from ..core.output.lone import hold_file
 from ..core.report.findings import read_findings
 from ..core.report.page import is_report
 from .job import input_folders
@@ -86,4 +87,5 @@ def _write(path: Path, page: bytes, output: Output) -> None:
     if path.parent in (output.folder, output.records):  # unrecorded, it would put the folder off limits
         output.write(path, page)
     else:
-        write_atomically(path, page)
+        with hold_file(path) as tag:
+            write_atomically(path, page, tag)

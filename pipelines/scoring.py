@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from ..core.collection.finding import Collection, Entry, Failure
 from ..core.errors import InputError
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from ..core.scene.views import View
 
 LpipsChoice = Literal["vgg", "alex", "none"]
+_POSES_AND_SPLITS = ("test.txt", "*.[tT][sS][vV]", "*/pose/*.txt", "*/intrinsics/*.txt")
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,23 @@ class Examiner:
         names = tuple(entry.name for entry in fitted_to)
         return ScoreRow(name, mean_scores(list(photos.values())), photos, seconds, names)
 
+    def remember(self, row: ScoreRow, remarks: Sequence[str] = ()) -> None:
+        """So that the same command need not fit the row's scene again after an interruption."""
+        if self._output:
+            self._output.journal.note(row.name, [asdict(row), remarks, self._lpips is not None])
+
+    def recall(self, name: str) -> tuple[ScoreRow, list[str]] | None:
+        """What `remember` was given, if the row's pictures are still there."""
+        output = self._output
+        if output is None or name not in output.journal.entries:
+            return None
+        fields, remarks, had_lpips = output.journal.entries[name]
+        files = png_names(view.name for view in self._truth).values()
+        whole = all(output.has(output.folder / folder / file) for folder in ("truth", name) for file in files)
+        if not whole or had_lpips != (self._lpips is not None):
+            return None
+        return TypeAdapter(ScoreRow).validate_python(fields), remarks
+
     def _keep(self, folders: Mapping[str, Sequence["View"]]) -> None:
         from ..core.experiments.staging import encode_view  # imports torch
 
@@ -102,24 +121,43 @@ class Examiner:
             files = png_names(view.name for view in self._truth)
             for folder, views in folders.items():
                 for view in views:
-                    output.write(output.folder / folder / files[view.name], encode_view(view))
+                    target = output.folder / folder / files[view.name]
+                    if folder != "truth" or not output.has(target):
+                        output.write(target, encode_view(view))
 
 
 @contextmanager
 def open_pictures(
-    out: Path | None, inputs: Sequence[Collection], command: str, settings: ReadSettings, *, overwrite: bool
+    out: Path | None,
+    inputs: Sequence[Collection],
+    command: str,
+    settings: ReadSettings,
+    *,
+    others: Sequence[Path],
+    overwrite: bool,
 ) -> Iterator[Output | None]:
+    """`others` are the files that are read besides the data sets'."""
     if out is None:
         yield None
         return
     photos = [entry for collection in inputs for entry in collection.photos]
     folders = [folder for collection in inputs for folder in input_folders(collection, collection.photos)]
-    files, records = [entry.path for entry in photos], records_folder(out, is_workspace=False)
+    files = [*others, *(file for collection in inputs for file in _dataset_files(collection))]
+    records = records_folder(out, is_workspace=False)
     for place in (out, records):
         check_apart(place, folders, files)
     job = fingerprint(command, settings, [entry.name for entry in photos], files)
     with open_output(out, records, job, overwrite=overwrite) as output:
         yield output
+
+
+def _dataset_files(collection: Collection) -> list[Path]:
+    """Photos, masks, poses and splits."""
+    root, workspace = collection.root, collection.workspace
+    files = collection.sources() + [root / name for name in (workspace.model_files if workspace else ())]
+    for folder in [root, root.resolve().parent] if root.resolve().name == "dense" else [root]:
+        files += sorted(file for pattern in _POSES_AND_SPLITS for file in folder.glob(pattern))
+    return files
 
 
 def _unit(rgb: np.ndarray) -> np.ndarray:

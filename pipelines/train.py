@@ -25,7 +25,7 @@ from ..core.training.gathering import Gathered, gather, pose_captures
 from ..core.training.loop import Task, train
 from ..core.training.recipes import FEATURES, RECIPES, Recipe
 from ..core.training.rendering import RenderingLoss
-from ..core.training.run import LOGS, WEIGHTS, check_run, check_start, claim_run, fingerprint
+from ..core.training.run import LOGS, WEIGHTS, check_run, check_start, fingerprint
 from ..core.training.sampling import Corpus, Posed, Sampler
 from ..core.training.scenes import Scene
 from ..core.training.team import Team, join_team
@@ -35,6 +35,7 @@ from ..core.training.validation import Validation, validate
 from ..core.wording import count
 from ..core.workers import Workers
 from ..kernels.rasterize.render import choose_backend
+from .runs import hold_run
 
 
 class TrainSettings(BaseModel):
@@ -107,7 +108,7 @@ def _train(roots: list[Path], out: Path, settings: TrainSettings, team: Team) ->
         wanted = team.leads and (held_out.scenes or held_out.singles)
         return validate(model, held_out, recipe, team.device) if wanted else None
 
-    with claim_run(out, job, overwrite=settings.overwrite) if team.leads else nullcontext():
+    with hold_run(out, job, overwrite=settings.overwrite) if team.leads else nullcontext():
         trainer = Trainer(model, recipe, team, rendering)
         if speaks:
             print(_describe(trainer, corpus), file=sys.stderr)

@@ -2,6 +2,7 @@
 
 The same job may stop and go on any number of times. Another job must be told to overwrite, and then removes
 only files that the ledger shows to be unchanged results. Any other file makes the folder off limits.
+An overwrite that was interrupted goes on like any other run.
 """
 
 import os
@@ -15,6 +16,7 @@ from ..collection.walking import is_junk
 from ..errors import InputError
 from ..wording import first_few
 from .atomic import STAGING_PREFIX, atomic_file
+from .journal import JOURNAL, Journal
 from .ledger import Ledger, Stamp, append_to_ledger, ledger_file, ledger_files, read_ledger, write_ledger
 from .locking import hold, is_being_written, remove_empty
 from .shards import WHOLE, Shard
@@ -26,6 +28,7 @@ _RECORD = "//"  # starts the ledger's name for a record, as no relative path can
 class _Survey:
     jobs: set[str | None] = field(default_factory=set)  # that have results here, besides records
     ours: dict[Path, Stamp] = field(default_factory=dict)
+    current: set[Path] = field(default_factory=set)  # those of them that this very job wrote
     leftovers: list[Path] = field(default_factory=list)  # staged by a killed run, or by a running shard
 
 
@@ -41,8 +44,12 @@ class Output:
         self._lock = threading.Lock()
         self._begun = False
         survey = _survey(folder, records, job)
-        resumes = bool(survey.jobs) and not overwrite
-        if resumes and survey.jobs != {job}:
+        self.journal = Journal(records / (JOURNAL + shard.tag), job)
+        self._overwrite = overwrite
+        resumes = not overwrite or self.journal.entries.get("overwrite", False)
+        if not resumes:
+            self.journal.entries.clear()
+        if not overwrite and survey.jobs - {job}:
             replacing = "pass --overwrite to replace them, or " if shard.is_whole else ""
             raise InputError(
                 f"{folder}: holds results from other photos or settings; {replacing}choose another --out"
@@ -50,7 +57,8 @@ class Output:
         self._done = {
             path: stamp
             for path, stamp in survey.ours.items()
-            if resumes or (path.parent == records and any(path.samefile(kept) for kept in keep))
+            if (resumes and path in survey.current)
+            or (path.parent == records and any(path.samefile(kept) for kept in keep))
         }
         self._stale = [path for path in survey.ours if path not in self._done and shard.is_whole]
         for path in survey.leftovers:
@@ -95,6 +103,8 @@ class Output:
             for ledger in ledger_files(self.records) if self.shard.is_whole else ():
                 if ledger != self._ledger:
                     ledger.unlink()
+            if self._overwrite:
+                self.journal.note("overwrite", True)
             self._begun = True
 
 
@@ -108,7 +118,9 @@ def open_output(
     if not ledger_files(records):
         _survey(folder, records, job)  # refuse before so much as a lock is put among other people's files
     with hold(folder, records, shard):
-        yield Output(folder, records, job, overwrite, keep, shard)
+        output = Output(folder, records, job, overwrite, keep, shard)
+        yield output
+        output.journal.close()
 
 
 def _survey(folder: Path, records: Path, job: str) -> _Survey:
@@ -125,6 +137,8 @@ def _survey(folder: Path, records: Path, job: str) -> _Survey:
             survey.leftovers.append(path)
         elif matching := [file for file in listing if ledgers[file].stamps[entry].matches(path)]:
             survey.ours[path] = ledgers[matching[0]].stamps[entry]
+            if ledgers[matching[0]].job == job:
+                survey.current.add(path)
             if not path.is_relative_to(records):
                 survey.jobs.add(ledgers[matching[0]].job)
         elif listing:

@@ -4,6 +4,7 @@ JSON lines: a head with the version and the job, then one line per file, added j
 """
 
 import json
+import os
 import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -74,8 +75,13 @@ def write_ledger(path: Path, ledger: Ledger, tag: str = "") -> None:
 
 
 def append_to_ledger(path: Path, file: str, stamp: Stamp) -> None:
-    with path.open("ab") as stream:
-        stream.write(_row(file, stamp))
+    whole = path.stat().st_size
+    try:
+        with path.open("ab") as stream:
+            stream.write(_row(file, stamp))
+    except OSError:
+        os.truncate(path, whole)  # a full disk cut the line, and another thread's would be joined to it
+        raise
 
 
 def _row(file: str, stamp: Stamp) -> bytes:

@@ -1,6 +1,7 @@
 """A fit's state in one safetensors file, whose metadata says whose state it is."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ..errors import Chroma3dError, InputError
-from ..output.atomic import atomic_file
+from ..output.atomic import atomic_file, remove_safetensors_leftovers
 
 _FORMAT, _VERSION = "chroma3d-checkpoint", "1"
 
@@ -21,6 +22,7 @@ class Checkpoint:
 
     def claim(self, overwrite: bool) -> None:
         """Refuse to go on if that would cost another job its progress."""
+        remove_safetensors_leftovers(self.path.parent)
         if overwrite or not self.path.exists():
             return
         try:
@@ -51,6 +53,12 @@ class Checkpoint:
                 safetensors.torch.save_file(tensors, staged, self._label() | {"views": views})
             except SafetensorError as error:
                 raise Chroma3dError(f"{self.path}: {error}") from error
+
+    def discard(self) -> None:
+        """Remove the state if it is this job's, whose scene is written."""
+        with suppress(InputError):
+            self.claim(overwrite=False)
+            self.path.unlink(missing_ok=True)
 
     def _label(self) -> dict[str, str]:
         return {"format": _FORMAT, "version": _VERSION, "job": self.job}

@@ -1,6 +1,7 @@
 import pytest
 from chroma3d.core.errors import InputError
-from chroma3d.core.output.ledger import Ledger, Stamp, read_ledger
+from chroma3d.core.output.ledger import Ledger, Stamp, append_to_ledger, read_ledger, write_ledger
+from faults import disk_full_after
 
 VERSION_1 = """{"format": "chroma3d-output", "version": 1, "job": "3f2a"}
 {"file": "cam/\\u00e9.jpg", "size": 5, "mtime_ns": 1700000000000000000, "crc32": 907060870}
@@ -23,3 +24,11 @@ def test_an_unreadable_ledger_is_refused(tmp_path, text, message):
     (tmp_path / "ledger").write_text(text)
     with pytest.raises(InputError, match=message):
         read_ledger(tmp_path / "ledger")
+
+
+def test_a_line_that_a_full_disk_cut_does_not_spoil_the_next(tmp_path):
+    write_ledger(path := tmp_path / "ledger", Ledger("job"))
+    with pytest.raises(OSError, match="too large"), disk_full_after(path.stat().st_size + 10):
+        append_to_ledger(path, "a.jpg", Stamp(1, 2, 3))
+    append_to_ledger(path, "b.jpg", Stamp(4, 5, 6))
+    assert read_ledger(path) == Ledger("job", {"b.jpg": Stamp(4, 5, 6)})
