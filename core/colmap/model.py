@@ -1,20 +1,27 @@
 """Reading a sparse model, and writing it again for photos that were renamed or left out."""
 
 import re
+import signal
 import tempfile
 from collections.abc import Mapping, Set
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
 import pycolmap
 
 from ..collection.walking import portable_name
-from ..errors import InputError
+from ..errors import Chroma3dError, InputError
+from ..output.atomic import naming_the_file
 from .binary import check_whole
 from .text import respell
 from .workspace import MODEL_FILES
 
 _NEEDED = ("cameras", "images", "points3D")
+
+# Importing pycolmap takes SIGTERM from Python, to print a stack trace and die without cleaning up.
+with suppress(ValueError, TypeError):  # off the main thread, or the handler never was Python's
+    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
 
 
 def read_model(folder: Path) -> pycolmap.Reconstruction:
@@ -51,7 +58,9 @@ def _read_text(folder: Path) -> pycolmap.Reconstruction:
     with tempfile.TemporaryDirectory() as scratch:
         for path in folder.iterdir():
             if path.name in MODEL_FILES and path.suffix == ".txt":
-                Path(scratch, path.name).write_bytes(respell(path).encode(errors="surrogateescape"))
+                content = respell(path).encode(errors="surrogateescape")
+                with naming_the_file(Path(scratch).parent):
+                    Path(scratch, path.name).write_bytes(content)
         model = pycolmap.Reconstruction(scratch)
     for image in model.images.values():
         image.name = unquote(image.name, errors="strict")
@@ -70,12 +79,29 @@ def edit_model(folder: Path, renamed: Mapping[str, str], dropped: Set[str]) -> d
     if gone := {image_id for image_id, name in names.items() if name in dropped}:
         model = _without_images(model, gone)
     files = [path.name for path in folder.iterdir() if path.name in MODEL_FILES]
+    encoded = encode_model(model) if "images.bin" in files else {}
+    encoded |= encode_model(model, as_text=True) if "images.txt" in files else {}
+    return {file: encoded[file] for file in files if file in encoded}
+
+
+def encode_model(model: pycolmap.Reconstruction, *, as_text: bool = False) -> dict[str, bytes]:
+    """A model's files by name. COLMAP writes only to a folder, and says nothing when that disk is full."""
     with tempfile.TemporaryDirectory() as scratch:
-        if "images.bin" in files:
-            model.write_binary(scratch)
-        if "images.txt" in files:
-            model.write_text(scratch)
-        return {file: Path(scratch, file).read_bytes() for file in files if Path(scratch, file).exists()}
+        (model.write_text if as_text else model.write_binary)(scratch)
+        try:
+            whole = _counts(read_model(Path(scratch))) == _counts(model)
+        except Chroma3dError:
+            whole = False
+        files = {path.name: path.read_bytes() for path in sorted(Path(scratch).iterdir())}
+        if not whole or (as_text and not all(content.endswith(b"\n") for content in files.values())):
+            raise Chroma3dError(
+                f"{Path(scratch).parent}: could not write a COLMAP model here; is the disk full?"
+            )
+        return files
+
+
+def _counts(model: pycolmap.Reconstruction) -> tuple[int, ...]:
+    return model.num_cameras(), model.num_rigs(), model.num_reg_images(), model.num_points3D()
 
 
 def _without_images(model: pycolmap.Reconstruction, gone: Set[int]) -> pycolmap.Reconstruction:

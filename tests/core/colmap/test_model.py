@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
-from chroma3d.core.colmap.model import edit_model, read_model
+from chroma3d.core.colmap.model import edit_model, encode_model, read_model
 from chroma3d.core.colmap.tracks import read_tracks
 from chroma3d.core.colmap.workspace import find_workspace
-from chroma3d.core.errors import InputError
+from chroma3d.core.errors import Chroma3dError, InputError
+from faults import disk_full_after
 from shoots import HEIGHT, WIDTH, views, write_model, write_workspace
 
 NAMES = ["a.jpg", "IMG 2 é.jpg", "c.jpg"]
@@ -86,3 +87,49 @@ def test_tracks_index_the_given_photos_at_any_size(tmp_path):
         x, y, w = views()[{0: 2, 2: 1}[photo]].view_to_scene @ [*(xy * (WIDTH, HEIGHT) - 0.5), 1]
         assert in_scene.setdefault(point, (x / w, y / w)) == pytest.approx((x / w, y / w), abs=0.01)
     assert len(in_scene) < len(tracks.point)
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_model_that_a_full_disk_cut_short_is_never_handed_on(tmp_path, as_text):
+    model = read_model(write_model(tmp_path, NAMES))
+    largest = max(map(len, encode_model(model, as_text=as_text).values()))
+    for room in (0, 4096, largest - 1):
+        with pytest.raises(Chroma3dError, match="is the disk full"), disk_full_after(room):
+            encode_model(model, as_text=as_text)
+
+
+def write_by_hand(
+    folder, camera="1 SIMPLE_RADIAL 320 240 300 160 120 0.1", pose="1 0 0 0 0.5 0 0", points=""
+):
+    (folder / "cameras.txt").write_text(f"# a comment, with a comma\n{camera}\n")
+    (folder / "images.txt").write_text(f"1 {pose} 1 a,b.jpg\n{points}\n")
+    (folder / "points3D.txt").touch()
+    return folder
+
+
+def test_sizes_and_numbers_are_read_as_scripts_write_them(tmp_path):
+    model = read_model(write_by_hand(tmp_path, "1 SIMPLE_RADIAL 320.0 240. 3E+02 +160 120 -.1"))
+    camera = model.cameras[1]
+    assert (camera.width, camera.height, *camera.params) == (320, 240, 300, 160, 120, -0.1)
+    assert model.images[1].name == "a,b.jpg"
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ({"camera": "1 SIMPLE_RADIAL 320 240 300 160 120 0,1"}, "cameras.txt: line 2 has '0,1'"),
+        ({"camera": "1,PINHOLE,320,240,300,300,160,120"}, "cameras.txt: line 2 should hold"),
+        ({"pose": "nan 0 0 0 0 0 0"}, "images.txt: line 1 has 'nan'"),
+        ({"points": "5,5 7,5 -1"}, "images.txt: line 2 has '5,5'"),
+    ],
+)
+def test_what_is_no_number_is_named_with_its_line(tmp_path, lines, message):
+    with pytest.raises(InputError, match=message):
+        read_model(write_by_hand(tmp_path, **lines))
+
+
+def test_utf_16_is_named_as_the_cause(tmp_path):
+    path = write_by_hand(tmp_path) / "cameras.txt"
+    path.write_text(path.read_text(), "utf-16")
+    with pytest.raises(InputError, match=r"cameras\.txt: is not UTF-8"):
+        read_model(tmp_path)
