@@ -250,3 +250,41 @@ def test_16_many_cores_do_not_put_more_photos_in_flight(photos, out, tmp_path, m
     grids = write_grids(tmp_path / "grids", ["a.jpg", *names])
     chroma("apply", grids, photos, "--out", out, "--threads", 64)
     assert 1 < len(readers) <= MAX_PHOTOS_IN_FLIGHT
+
+
+@pytest.mark.parametrize("wide", ["a.png", "b.png"], ids=["the reference", "the photo"])
+def test_4_a_wide_gamut_gives_way_to_the_references_colour_space(tmp_path, out, wide):
+    primaries = [0.7347, 0.2653, 1, 0.1596, 0.8404, 1, 0.0366, 0.0001, 1]
+    prophoto = imagecodecs.cms_profile("rgb", whitepoint=[0.3457, 0.3585, 1], primaries=primaries, gamma=1.8)
+
+    def widened(rgb):
+        srgb = imagecodecs.cms_profile("srgb")
+        return imagecodecs.cms_transform(rgb.copy(), srgb, prophoto, colorspace="rgb", outcolorspace="rgb")
+
+    photos = write_shoot(tmp_path / "mixed", ["a.png", "b.png"])
+    save(photos / wide, widened(load(photos / wide)), icc_profile=prophoto)
+    chroma("harmonize", photos, "--out", out, "--ref", "a.png")
+    right, profile = (widened(truth(1)), prophoto) if wide == "a.png" else (truth(1), None)
+    assert_corrected(load(out / "b.png"), right)
+    assert info(out / "b.png").get("icc_profile") == profile
+
+
+def test_6_real_photos_in_all_eight_orientations_come_out_alike(real_data, out):
+    """All but the first have a profile of another gamma, and are 13 levels darker as stored."""
+    chroma("harmonize", real_data / "awkward/orientation", "--out", out, "--ref", "landscape_1.jpg")
+    first = load(out / "landscape_1.jpg")
+    for tag in range(2, 9):
+        with Image.open(out / f"landscape_{tag}.jpg") as image:
+            assert image.getexif()[ORIENTATION] == tag
+            upright = np.asarray(ImageOps.exif_transpose(image))
+        blocks = (upright - first.astype(float)).reshape(45, 10, 60, 10, 3).mean(axis=(1, 3))
+        assert np.median(np.abs(blocks)) < 2  # each photo has its own digit drawn on it
+
+
+def test_7_cmyk_and_palettes_are_corrected_as_colours(photos, out):
+    Image.fromarray(shot(1)).convert("CMYK").save(photos / "ink.jpg", quality=98)
+    Image.fromarray(shot(2)).convert("CMYK").save(photos / "ink.tif")
+    Image.fromarray(shot(1)).quantize(256).save(photos / "palette.png")
+    harmonize(photos, out)
+    for name, index in (("ink.jpg", 1), ("ink.tif", 2), ("palette.png", 1)):
+        assert_corrected(load(out / name), truth(index))
