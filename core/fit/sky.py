@@ -6,6 +6,7 @@ import numpy as np
 _EDGE = 3.5  # grey levels per pixel; clouds are softer, and a roof against the sky is harder
 _LEAST_AREA = 0.002  # of the picture
 _NIGHT, _GLOW, _SPIRE_CONTRAST = 25, 240, 20  # grey levels
+_OUTSHONE = 0.9  # the share of the rest of the picture that a warm sky is brighter than
 _HORIZON_ERROR = 0.08  # radians
 _BLEED = np.ones((5, 5), np.uint8)  # windows carry a roof's depth and texture this far into the sky
 
@@ -30,7 +31,10 @@ def find_sky(rgb: np.ndarray, valid: np.ndarray, elevations: np.ndarray, near: n
     red, green, blue = (means(channel) for channel in np.moveaxis(colours, 2, 0))
     is_blue = (blue > 1.15 * red) & (blue > green)
     coolness = min(1, colours[..., 2].mean() / max(colours[..., 0].mean(), 1))  # low in a warm picture
-    is_cloud = (green > np.median(colours[..., 1])) & ((blue > 0.9 * coolness * red) | (red > _GLOW))
+    is_white = (green > np.median(colours[..., 1])) & ((blue > 0.9 * red) | (red > _GLOW))
+    # A beige wall has a warm sky's colour too, but does not outshine what it would light.
+    outshines = smooth.all() or green > np.quantile(colours[..., 1][smooth == 0], _OUTSHONE)
+    is_cloud = is_white | (outshines & (blue > 0.9 * coolness * red))
     is_open = (means(_beneath(solid, elevations)) < 0.5) & (areas > _LEAST_AREA * labels.size)
     is_open[0] = False
     is_sky = is_open & (is_blue | is_cloud)

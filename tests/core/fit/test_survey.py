@@ -56,6 +56,16 @@ def test_a_warm_photo_has_the_same_sky(found, gains):
     assert (warm != m.sky).mean() < 0.03
 
 
+def test_a_plain_beige_wall_is_no_sky_but_a_glowing_one_is():
+    rgb = np.random.default_rng(0).integers(20, 200, (90, 120, 1)) * np.array([1, 0.85, 0.65])
+    elevations = np.linspace(0.5, -0.3, 90)[:, None].repeat(120, axis=1)
+    everywhere = np.ones((90, 120), bool)
+    for brightness, share in ((150, 0), (225, 1)):
+        rgb[:30] = brightness * np.array([1, 0.85, 0.65])
+        sky = find_sky(rgb.astype(np.uint8), everywhere, elevations, ~everywhere)
+        assert sky[:28].mean() == pytest.approx(share, abs=0.02) and not sky[34:].any()
+
+
 def test_the_dome_lets_no_light_through_anywhere(found):
     dome = paint_backdrop(found, dome_size(70_000), 2).splats
     assert draw(dome, camera_of(SHOTS[2]).resized(800, 600)).alpha.min() > 0.995
