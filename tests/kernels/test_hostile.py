@@ -7,6 +7,7 @@ import math
 import os
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from chroma3d.kernels.rasterize.render import Usage, rasterize
 from chroma3d.kernels.slicing.autograd import slice_grid
 from chroma3d.kernels.slicing.twin import slice_grid_twin
 from chroma3d.kernels.training.adam import adam_step, adam_step_twin
+from chroma3d.kernels.training.covering import cover, cover_twin
 from chroma3d.kernels.training.loss import SSIM_RADIUS, photometric_loss
 from chroma3d.kernels.training.mixing import mix_colours, mix_colours_twin
 from splat_scenes import NAMES, differentiate, image_gradient, random_scene, stacked
@@ -207,4 +209,19 @@ def test_mixing_keeps_bad_rows_to_themselves():
         *rows, mixed_grad = (relaid(choices, spoil(tensor, bad[:, None])) for tensor in (*rows, mixed_grad))
         actual = with_gradients(mix_colours, [*rows, relaid(choices, matrix)], mixed_grad)
         for ours, theirs in zip(actual[:3], expected[:3], strict=True):
+            torch.testing.assert_close(ours[~bad], theirs[~bad])
+
+
+def test_covering_keeps_bad_pixels_to_themselves():
+    for choices in rounds():
+        size = (choices.choice([0, 1, 3, 65]), near(choices, 1, 8, 32, 256))
+        rgb, grad, alpha = *torch.rand(2, *size, 3), torch.rand(size)
+        behind = relaid(choices, torch.randint(256, (*size, 3), dtype=torch.uint8))
+        expected = with_gradients(partial(cover_twin, behind=behind), [rgb, alpha], grad)
+        bad = torch.rand(size) < 0.2
+        rgb, grad = (relaid(choices, spoil(tensor, bad[..., None])) for tensor in (rgb, grad))
+        actual = with_gradients(
+            partial(cover, behind=behind), [rgb, relaid(choices, spoil(alpha, bad))], grad
+        )
+        for ours, theirs in zip(actual, expected, strict=True):
             torch.testing.assert_close(ours[~bad], theirs[~bad])
