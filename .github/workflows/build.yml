@@ -17,6 +17,7 @@ jobs:
         python: ["3.11", "3.12"]
     runs-on: ${{ matrix.os }}
     steps:
+      - run: git config --global core.autocrlf false  # the stored samples must keep their bytes
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
@@ -26,6 +27,24 @@ jobs:
       - run: python tools/install.py torch
       - run: python -m pip install --editable ".[dev]"
       - run: pytest
+
+  # Only the kernels, because pycolmap has no wheel for Linux on ARM.
+  arm:
+    runs-on: ubuntu-24.04-arm
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python tools/install.py torch
+      - run: python -m pip install numpy pytest torch && python -m pip install --no-deps .
+      - run: pytest tests/kernels --ignore tests/kernels/test_gsplat.py
+
+  sanitize:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - run: make sanitize
 
   lint:
     runs-on: ubuntu-latest
