@@ -8,6 +8,8 @@ import numpy as np
 from ..photos.thumbnail import Thumbnail
 
 PIXELS_PER_KEYPOINT = 160
+QUICK_KEYPOINTS = 500  # most pairs are settled by their best few keypoints, at a fraction of the cost
+COARSE_SIDE = 320  # pixels
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,18 @@ def detect_features(thumbnail: Thumbnail, count: int | None = None, angle: float
     xy = np.array([point.pt for point in keypoints], np.float32) + 0.25  # SIFT's own sit 0.25 too far
     root = np.sqrt(descriptors / np.maximum(descriptors.sum(axis=1, keepdims=True), 1))
     return Features(xy[order], np.minimum(root * 512 + 0.5, 255).astype(np.uint8)[order])
+
+
+def detect_coarse_features(thumbnail: Thumbnail) -> Features:
+    """The larger keypoints alone, from a reduced copy. They take a quarter of the time to find."""
+    size = np.array(thumbnail.rgb.shape[1::-1])
+    small = np.maximum(size * min(COARSE_SIDE / size.max(), 1), 1).round().astype(int).tolist()
+    rgb, valid = cv2.resize(thumbnail.rgb, small, interpolation=cv2.INTER_AREA), thumbnail.valid
+    if valid is not None:
+        valid = cv2.resize(valid.astype(np.float32), small, interpolation=cv2.INTER_AREA) > 0.999
+    found = detect_features(Thumbnail(rgb, valid), QUICK_KEYPOINTS)
+    xy = found.xy * (size / small).astype(np.float32)
+    return Features(xy[:QUICK_KEYPOINTS], found.descriptors[:QUICK_KEYPOINTS])
 
 
 def _equalized_grey(thumbnail: Thumbnail) -> np.ndarray:

@@ -6,12 +6,11 @@ import cv2
 import numpy as np
 from scipy.spatial import KDTree
 
-from .features import Features
+from .features import QUICK_KEYPOINTS, Features
 
 Pair = tuple[int, int]  # two photos' indices, the lower first
 
 MIN_MATCHES = 12
-QUICK_KEYPOINTS = 500  # most pairs are settled by their best few keypoints, at a fraction of the cost
 PLENTY_OF_MATCHES = 80
 MAX_DISTANCE_RATIO = 0.85
 MAX_ERROR = 1.5  # pixels
@@ -35,7 +34,7 @@ class Matches:
 def match_features(first: Features, second: Features) -> Matches | None:
     """The verified matches, or None if the photos seem to share nothing."""
     quick = _verified(_mutual_neighbours(first, second, QUICK_KEYPOINTS))
-    if quick is not None and len(quick) >= PLENTY_OF_MATCHES:
+    if max(len(first.xy), len(second.xy)) <= QUICK_KEYPOINTS or len(quick or ()) >= PLENTY_OF_MATCHES:
         return quick
     return _verified(_mutual_neighbours(first, second, None)) or quick
 

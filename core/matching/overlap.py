@@ -26,7 +26,11 @@ class Overlap:
     contrast: np.ndarray  # [2, S] float32: the standard deviation within that patch
     clipped: np.ndarray  # [2, 3, S] float32: the share of the patch at the top of the range
     weight: np.ndarray  # [S] float32 in 0..1; 0 pads a small overlap to S samples
-    extent: float  # the share of the first photo that was found in the second
+    extent: float  # the share of one photo that was found in the other
+
+    def swapped(self) -> "Overlap":
+        per_photo = (values[::-1] for values in (self.xy, self.rgb, self.contrast, self.clipped))
+        return Overlap(self.pair[::-1], *per_photo, self.weight, self.extent)
 
 
 @dataclass(frozen=True)

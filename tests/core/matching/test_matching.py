@@ -1,11 +1,14 @@
 import cv2
 import numpy as np
 import pytest
-from chroma3d.core.matching.features import detect_features
+from chroma3d.core.matching import graph
+from chroma3d.core.matching.features import detect_coarse_features, detect_features
+from chroma3d.core.matching.graph import find_overlaps
 from chroma3d.core.matching.matches import match_features
 from chroma3d.core.matching.overlap import sample_overlap
-from chroma3d.core.matching.pairs import bridging_pairs, likely_pairs, likeness
+from chroma3d.core.matching.pairs import bridging_pairs, connected_groups, likely_pairs, likeness
 from chroma3d.core.photos.thumbnail import Thumbnail
+from chroma3d.core.workers import Workers
 from varied_views import exposed, views_in_a_row
 
 
@@ -42,6 +45,36 @@ def test_samples_show_the_same_surfaces_and_reach_plain_areas(zoom):
     assert np.median(abs(overlap.rgb[0] - overlap.rgb[1])) < 0.006
     assert (overlap.contrast[0] < 0.01).mean() > 0.15
     assert overlap.extent > 0.6
+
+
+def test_coarse_keypoints_lie_where_fine_ones_do_and_keep_off_masks():
+    view = cv2.resize(views_in_a_row(1)[0], (640, 480), interpolation=cv2.INTER_CUBIC)
+    coarse = detect_coarse_features(Thumbnail(view, np.indices((480, 640))[1] >= 200))
+    matches = match_features(coarse, detect_features(Thumbnail(view)))
+    assert np.median(matches.first_xy - matches.second_xy, axis=0) == pytest.approx((0, 0), abs=0.15)
+    assert coarse.xy[:, 0].min() > 199
+
+
+def test_only_photos_that_coarse_keypoints_leave_apart_get_fine_ones(monkeypatch):
+    photos, detected = [Thumbnail(view) for view in views_in_a_row(14, step=40)], []
+    blank = Thumbnail(np.zeros_like(photos[0].rgb))
+    monkeypatch.setattr(graph, "FEW_PHOTOS", 10)
+    monkeypatch.setattr(graph, "detect_features", lambda p: detected.append(p) or detect_features(p))
+    assert not connected_groups(14, [o.pair for o in find_overlaps(photos, 0, None, Workers(), 0)]).any()
+    assert not detected
+    monkeypatch.setattr(
+        graph, "detect_coarse_features", lambda p: detect_coarse_features(blank if p is photos[5] else p)
+    )
+    assert not connected_groups(14, [o.pair for o in find_overlaps(photos, 0, None, Workers(), 0)]).any()
+    assert any(photo is photos[5] for photo in detected) and len(detected) < 14
+
+
+def test_samples_favour_neither_end_of_a_chain():
+    """Field report 2: a bias in each pair, however small, grows into a drift."""
+    views = [Thumbnail(view) for view in views_in_a_row(9, step=47)]
+    overlaps = [o for o in find_overlaps(views, 0, None, Workers(), 0) if o.pair[1] - o.pair[0] == 1]
+    biases = np.array([np.log(o.contrast[0].mean() / o.contrast[1].mean()) for o in overlaps])
+    assert len(biases) == 8 and abs(biases.mean()) < 0.25 * abs(biases).mean()
 
 
 def test_retrieval_finds_the_overlapping_photo_in_any_order():
