@@ -45,6 +45,6 @@ def harmonize_grids(
     guessed, pairs = np.zeros(len(thumbnails), bool), None
     if matching:
         solution = match_grids(thumbnails, reference, tracks=tracks, workers=workers, seed=seed)
-        opinion = refine(thumbnails, reference, opinion, solution)
+        opinion = refine(thumbnails, reference, opinion, solution, workers)
         guessed, pairs = solution.guessed, solution.pairs
     return Harmonized(opinion.grids, guessed, 1 / (1 + opinion.errors / CONFIDENCE_BETA), pairs)

@@ -4,12 +4,13 @@ Two estimates of one grid are averaged, each weighted by the inverse square of i
 that, the network has a say in where each group of matched photos lies as a whole.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from ..matching.matches import Pair
 from ..photos.thumbnail import Thumbnail
+from ..workers import Workers
 from .bake import bake_grid, grid_mapping
 from .learned import Opinion
 from .light import lattice
@@ -27,7 +28,9 @@ LARGEST_DRIFT = 0.05  # if the two disagree by more than about this, the network
 PLACING_PHOTOS = 32  # of a group: more would not move its average
 
 
-def refine(thumbnails: Sequence[Thumbnail], reference: int, opinion: Opinion, solution: Solution) -> Opinion:
+def refine(
+    thumbnails: Sequence[Thumbnail], reference: int, opinion: Opinion, solution: Solution, workers: Workers
+) -> Opinion:
     """Both must have grids of one shape. A photo that matches nothing keeps the network's."""
     matched = solution.grids.copy()
     _, anchors, sizes = np.unique(solution.groups, return_index=True, return_counts=True)
@@ -42,7 +45,7 @@ def refine(thumbnails: Sequence[Thumbnail], reference: int, opinion: Opinion, so
     drift = np.where(solution.guessed, 1, DRIFT_SHARE * opinion.typical_errors**2 / network_variance)
     for group in np.flatnonzero(sizes > 1):
         members = np.setdiff1d(np.flatnonzero(solution.groups == group), reference)
-        placed, distance = _placed(members, thumbnails, opinion, solution)
+        placed, distance = _placed(members.tolist(), thumbnails, opinion, solution, workers)
         credible = 1 if solution.guessed[members[0]] else 1 / (1 + (distance / LARGEST_DRIFT) ** 4)
         for index, grid in zip(members, placed, strict=True):
             matched[index] += credible * drift[index] * (grid - matched[index])
@@ -69,8 +72,12 @@ def remoteness(extents: Mapping[Pair, float], is_anchor: np.ndarray) -> np.ndarr
 
 
 def _placed(
-    members: np.ndarray, thumbnails: Sequence[Thumbnail], opinion: Opinion, solution: Solution
-) -> tuple[list[np.ndarray], float]:
+    members: list[int],
+    thumbnails: Sequence[Thumbnail],
+    opinion: Opinion,
+    solution: Solution,
+    workers: Workers,
+) -> tuple[Iterator[np.ndarray], float]:
     """A group's matched grids, after the one affine map that takes all of them nearest to the network's.
 
     Also how far that map moves their colours, as a root mean square.
@@ -97,4 +104,4 @@ def _placed(
         return bake_grid(lambda rgb, xy: own[:, :3] @ solved(rgb, xy) + own[:, 3:], palettes[index])
 
     change = affine - np.eye(3, 4)
-    return [moved(index) for index in members], float(np.sqrt(np.trace(change @ normal @ change.T) / 3))
+    return workers.map(moved, members), float(np.sqrt(np.trace(change @ normal @ change.T) / 3))

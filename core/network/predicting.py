@@ -13,6 +13,7 @@ from .transformer import Prediction, forward
 from .weights import Weights
 
 MAX_GROUP = 512  # attention across frames is quadratic in their number
+FIT_GROUP = 32  # of a network that fits: it gains nothing from more, so its groups run side by side
 FIT_BYTES = 2_000_000  # for a frame's equations, and their weighted copy
 
 
@@ -32,18 +33,27 @@ def predict(
     """
     architecture = weights.architecture
     run, memory = _on_gpu(weights) if device == "cuda" else _on_cpu(weights)
-    group_size = group_size or int(np.clip(memory / 2 / _bytes_per_frame(architecture), 1, MAX_GROUP))
+    room = max(memory // 2 // _bytes_per_frame(architecture), 1)
+    group_size = group_size or min(room, FIT_GROUP if architecture.fits else MAX_GROUP)
     groups = -(-len(frames) // group_size)
     shuffled = np.random.default_rng(0).permutation(len(frames))
     shape = (architecture.levels, architecture.columns, architecture.columns)
     result = Prediction(*(np.empty((len(frames), channels, *shape), np.float32) for channels in (12, 1)))
-    threads = 1 if architecture.fits else workers.threads  # a fit's matrices are too small to share out
-    with threadpool_limits(threads, user_api="blas"), workers.progress(len(frames), "Predicting") as bar:
-        for start in range(groups):
-            group = np.sort(shuffled[start::groups])
-            grids, confidence = run(frames[None, group], reference[None])
-            result.grids[group], result.confidence[group] = grids[0], confidence[0]
-            bar.update(len(grids[0]))
+
+    def fill(start: int) -> int:
+        group = np.sort(shuffled[start::groups])
+        grids, confidence = run(frames[None, group], reference[None])
+        result.grids[group], result.confidence[group] = grids[0], confidence[0]
+        return len(group)
+
+    # A fit's matrices are too small to share out among threads.
+    each = workers.at_most(max(room // group_size, 1)).map if architecture.fits else map
+    with (
+        threadpool_limits(workers.threads, user_api="blas"),
+        workers.progress(len(frames), "Predicting") as bar,
+    ):
+        for count in each(fill, range(groups)):
+            bar.update(count)
     return result
 
 

@@ -112,12 +112,12 @@ def test_each_method_counts_by_its_confidence(monkeypatch):
     pairs = {(0, 4): 1e-4, (1, 4): 1e-4, (2, 4): 1, (3, 4): 1e-4}
     solution = Solution(2 * grids, np.zeros(5, bool), np.zeros(5, int), pairs)
     monkeypatch.setattr(refining, "DRIFT_SHARE", 0)
-    refined = refine([Thumbnail(texture(0))] * 5, 4, opinion, solution)
+    refined = refine([Thumbnail(texture(0))] * 5, 4, opinion, solution, Workers())
     sure, barely_matched, well_matched, unsure = refined.grids[:4, 0, 0, 0, 0] - 1
     assert sure < 0.1 < barely_matched < 0.5 and 0.8 < unsure < well_matched < 1
     assert (refined.typical_errors < errors)[:4].all()
     unmatched = replace(solution, groups=np.arange(5), pairs={})
-    assert np.array_equal(refine([], 4, opinion, unmatched).grids, grids)
+    assert np.array_equal(refine([], 4, opinion, unmatched, Workers()).grids, grids)
 
 
 def test_the_network_corrects_a_drift_that_photos_share_and_keeps_them_together():
@@ -126,7 +126,7 @@ def test_the_network_corrects_a_drift_that_photos_share_and_keeps_them_together(
     opinion = Opinion(noisy, np.ones((5, 1, 2, 2, 2), np.float32), np.array([0, 0.05, 0.05, 0.05, 0.05]))
     drifted = np.stack([identity_grid(), *[1.08 * identity_grid()] * 4])
     solution = Solution(drifted, np.zeros(5, bool), np.zeros(5, int), {(i, i + 1): 0.5 for i in range(4)})
-    grids = refine([Thumbnail(photo)] * 5, 0, opinion, solution).grids
+    grids = refine([Thumbnail(photo)] * 5, 0, opinion, solution, Workers()).grids
     reference, *others = (apply_grid(grid, photo).mean() / photo.mean() for grid in grids)
     assert reference == 1 and 1.03 < min(others) <= max(others) < 1.07 and np.ptp(others) < 0.01
 
