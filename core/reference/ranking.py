@@ -20,8 +20,8 @@ from .preview import make_preview
 from .weights import ModelUnavailableError, find_weights
 
 ALPHA = 0.5
-INPUT_SIDE = 154
-SHORTLIST = 40
+INPUT_SIDE = 112
+SHORTLIST = 24
 SHORTLIST_WITHOUT_MODEL = 20
 
 
