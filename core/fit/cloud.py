@@ -16,7 +16,7 @@ from .table import Table
 # Adam's rates, at the first step and the last. A place is a mean over its distance from the camera that
 # seeded it, so near and far Gaussians move alike in the picture.
 RATES = {
-    "places": (4e-4, 2e-5),
+    "places": (3e-4, 2e-5),
     "quats_wxyz": (3e-3, 1e-3),
     "log_scales": (1e-2, 3e-3),
     "opacity_logits": (5e-2, 1.5e-2),

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...kernels.training.adam import adam_step
 
-BETAS = (0.9, 0.999)
+BETAS = (0.8, 0.99)  # a short memory, as a fit has only a few thousand steps
 
 
 class Table:
