@@ -1,12 +1,15 @@
 """Where results go, and what they are called."""
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from ..collection.walking import RECORDS_SUFFIX, portable_name
 from ..colmap.workspace import RECORDS_FOLDER
 from ..photos.formats import PhotoFormat
+
+_LONGEST_NAME = 255
 
 
 def beside(folder: Path, ending: str) -> Path:
@@ -40,6 +43,14 @@ def output_names(conversions: Mapping[str, PhotoFormat | None]) -> dict[str, str
             taken.add(_key(new_name))
             names[name] = new_name
     return names
+
+
+def is_too_long(name: str) -> bool:
+    """Whether a path's last part is more than disks allow: in bytes, but in UTF-16 on macOS and Windows."""
+    last = PurePosixPath(name).name
+    if sys.platform in ("darwin", "win32"):
+        return len(last.encode("utf-16-le", "surrogatepass")) // 2 > _LONGEST_NAME
+    return len(os.fsencode(last)) > _LONGEST_NAME
 
 
 def _key(name: str) -> str:

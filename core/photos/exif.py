@@ -51,10 +51,6 @@ class Tree:
         return value if 1 <= value <= 8 else 1
 
 
-def read_orientation(exif: bytes | None) -> int:
-    return parse(exif).orientation
-
-
 def parse(data: bytes | None) -> Tree:
     """The first directory of an EXIF block, TIFF or BigTIFF, with its EXIF and GPS directories.
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from .exif import read_orientation
 from .formats import PhotoFormat, default_output_format
+from .orientation import read_orientation
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,12 @@ class Metadata:
     extended_xmp: bytes | None = None  # the second packet of a JPEG whose XMP exceeds one segment
     icc_profile: bytes | None = None
     jpeg_segments: tuple[tuple[int, bytes], ...] = ()  # (marker, payload): IPTC, comments, makers' own
+    dpi: tuple[float, float] | None = None  # across and down, from JFIF or PNG's pHYs; EXIF has its own
 
     @property
     def orientation(self) -> int:
         """The EXIF orientation, 1 to 8, that shows the pixels upright."""
-        return read_orientation(self.exif)
+        return read_orientation(self.exif, self.xmp)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Photo:
     metadata: Metadata = field(default_factory=Metadata)
     chroma_subsampling: str = "444"  # "444", "422", "440" or "420": what a JPEG of it uses
     lossless_webp: bool = False
+    extra_band: np.ndarray | None = None  # [h, w]: a TIFF's band that is no alpha, such as near infrared
 
     def with_icc_profile(self, icc_profile: bytes | None) -> "Photo":
         """The same pixels, declared to be in another colour space (None means sRGB)."""

@@ -1,7 +1,8 @@
-"""JPEG alone splits long XMP into a standard and an extended packet. These functions cross that border."""
+"""XMP on its way to a new file. JPEG alone splits a long one into a standard and an extended packet."""
 
 import hashlib
 import re
+from dataclasses import replace
 
 from .photo import Metadata
 
@@ -10,6 +11,12 @@ _POINTER = (
     b'<rdf:Description rdf:about="" xmlns:xmpNote="http://ns.adobe.com/xmp/note/"'
     b' xmpNote:HasExtendedXMP="%b"/></rdf:RDF></x:xmpmeta>'
 )
+_ANNOUNCED_VIDEO = re.compile(rb"""(Camera:(?:MotionPhoto|MicroVideo)(?:\s*=\s*["']|>))1\b""")
+
+
+def without_video(metadata: Metadata) -> Metadata:
+    """A motion photo's video follows its pixels and is not written, so its flag is turned off."""
+    return replace(metadata, xmp=metadata.xmp and _ANNOUNCED_VIDEO.sub(rb"\g<1>0", metadata.xmp))
 
 
 def as_one_packet(metadata: Metadata) -> bytes | None:

@@ -9,6 +9,7 @@ import imagecodecs
 import numpy as np
 import pillow_heif
 
+from ...colour import to_linear
 from ..formats import PhotoFormat
 from ..photo import Header, Metadata, Photo
 from ..samples import photo_from_samples, rescale
@@ -77,8 +78,7 @@ def _wide_gamut_profile(nclx: dict[str, Any]) -> bytes | None:
         [nclx[f"color_primary_{colour}_x"], nclx[f"color_primary_{colour}_y"], 1.0]
         for colour in ("red", "green", "blue", "white")
     )
-    coded = np.linspace(0, 1, 1024, dtype=np.float32)
-    srgb_curve = np.where(coded <= 0.04045, coded / 12.92, ((coded + 0.055) / 1.055) ** 2.4)
+    srgb_curve = to_linear(np.linspace(0, 1, 1024, dtype=np.float32))
     profile = bytearray(
         imagecodecs.cms_profile(
             "rgb", whitepoint=white, primaries=red + green + blue, transferfunction=srgb_curve

@@ -25,6 +25,8 @@ _EXIF = b"Exif\0\0"
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
 _EXTENDED_XMP = b"http://ns.adobe.com/xmp/extension/\0"
 _EXTENDED_XMP_HEAD = struct.Struct(">32sII")  # the packet's name and length, and this piece's offset
+_DENSITY = slice(13, 18)  # in a file that begins with JFIF: the unit, then dots across and down
+_JFIF_UNITS_PER_INCH = {1: 1, 2: 2.54}
 _ICC = b"ICC_PROFILE\0"
 
 # True only of the old pixels or their coding: JFIF; profile and MPO index; signatures; Adobe's transform.
@@ -68,11 +70,14 @@ def encode(photo: Photo, quality: int) -> bytes:
         simplejpeg.encode_jpeg(np.ascontiguousarray(samples), quality, colorspace, subsampling, fastdct=False)
     )
     after_jfif = 4 + int.from_bytes(plain[4:6])
+    head = bytearray(plain[:after_jfif])
+    if dpi := photo.metadata.dpi:
+        head[_DENSITY] = struct.pack(">BHH", 1, *(min(max(round(dots), 1), 0xFFFF) for dots in dpi))
     segments = [
         struct.pack(">BBH", 0xFF, marker, len(payload) + 2) + payload
         for marker, payload in _metadata_segments(photo.metadata)
     ]
-    return b"".join([plain[:after_jfif], *segments, plain[after_jfif:]])
+    return b"".join([head, *segments, plain[after_jfif:]])
 
 
 def _decode_samples(data: bytes, markers: _Markers, reduction: int) -> np.ndarray:
@@ -116,12 +121,15 @@ def _read_metadata(markers: _Markers) -> Metadata:
             pieces[payload[start - 4 : start]] = payload[start:]  # big-endian offsets sort as bytes
         elif name not in _STALE_SEGMENTS and not payload.startswith((_EXIF, _XMP)):
             others.append((_COMMENT if name == "COM" else _APP0 + int(name[3:]), payload))
+    scale = _JFIF_UNITS_PER_INCH.get(markers.info.get("jfif_unit", 0), 0)
+    across, down = (scale * dots for dots in markers.info.get("jfif_density", (0, 0)))
     return Metadata(
         exif=markers.info.get("exif", b"").removeprefix(_EXIF) or None,
         xmp=markers.info.get("xmp"),
         extended_xmp=b"".join(pieces[offset] for offset in sorted(pieces)) or None,
         icc_profile=markers.info.get("icc_profile"),
         jpeg_segments=tuple(others),
+        dpi=(across, down) if across and down else None,
     )
 
 

@@ -23,6 +23,8 @@ _UP_FILTER = 2
 _CHUNK_SIZE = 1 << 20
 _XMP_KEYWORD = b"XML:com.adobe.xmp"
 _MAX_INFLATED = 64 << 20
+_DENSITY = struct.Struct(">IIB")  # dots across and down, then 1 if they are per metre
+_INCH = 0.0254
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -56,6 +58,8 @@ def encode(photo: Photo, quality: int) -> bytes:
     chunks = [_SIGNATURE, _chunk(b"IHDR", header)]
     if photo.metadata.icc_profile:
         chunks.append(_chunk(b"iCCP", b"ICC profile\0\0" + zlib.compress(photo.metadata.icc_profile)))
+    if dpi := photo.metadata.dpi:
+        chunks.append(_chunk(b"pHYs", _DENSITY.pack(*(round(dots / _INCH) for dots in dpi), 1)))
     if photo.metadata.exif:
         chunks.append(_chunk(b"eXIf", photo.metadata.exif))
     if packet := xmp.as_one_packet(photo.metadata):
@@ -82,9 +86,13 @@ def _chunks(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
 def _read_metadata(file: BinaryIO) -> Metadata:
     """It may follow the pixels. Older ImageMagick and exiv2 store it as hexadecimal "raw profiles"."""
     found: dict[bytes, bytes] = {}
+    dpi = None
     for kind, size in _chunks(file):
         if kind == b"eXIf":
             found[b"exif"] = file.read(size)
+        elif kind == b"pHYs" and size == _DENSITY.size:
+            across, down, unit = _DENSITY.unpack(file.read(size))
+            dpi = (across * _INCH, down * _INCH) if unit == 1 and across and down else None
         elif kind in (b"iCCP", b"tEXt", b"zTXt", b"iTXt"):
             keyword, _, body = file.read(size).partition(b"\0")
             with suppress(zlib.error, ValueError, IndexError):  # a broken note does not cost the photo
@@ -97,7 +105,10 @@ def _read_metadata(file: BinaryIO) -> Metadata:
                     found.setdefault(keyword.split()[-1].lower(), bytes.fromhex(digits.decode()))
     exif = found.get(b"exif") or found.get(b"app1", b"")
     return Metadata(
-        exif=exif.removeprefix(b"Exif\0\0") or None, xmp=found.get(b"xmp"), icc_profile=found.get(b"icc")
+        exif=exif.removeprefix(b"Exif\0\0") or None,
+        xmp=found.get(b"xmp"),
+        icc_profile=found.get(b"icc"),
+        dpi=dpi,
     )
 
 

@@ -1,6 +1,7 @@
 """TIFF. tifffile decodes, in stored order. It cannot write EXIF, so our own directory heads the strips."""
 
 import io
+import json
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -17,7 +18,7 @@ from ..samples import cmyk_to_srgb, photo_from_samples, rescale, samples_of
 from . import Unsupported
 
 _TAG = tifffile.TIFF.TAGS  # name to number
-_XMP, _ICC = 700, 34675
+_DESCRIPTION, _XMP, _ICC = 270, 700, 34675
 _STRIP_BYTES = 1 << 18
 _MAX_FILE_SIZE = 1 << 32
 _COLOUR_CHANNELS: dict[int, int] = {
@@ -47,7 +48,7 @@ _STORAGE_TAGS = frozenset(
 def read_header(file: BinaryIO) -> Header:
     with tifffile.TiffFile(file, name="") as tiff:
         page = _photo_page(tiff)
-        has_alpha = page.samplesperpixel > _COLOUR_CHANNELS[page.photometric]
+        has_alpha = page.samplesperpixel > _COLOUR_CHANNELS[page.photometric] and not _has_extra_band(page)
         return Header(page.imagewidth, page.imagelength, PhotoFormat.TIFF, has_alpha)
 
 
@@ -73,23 +74,26 @@ def decode(data: bytes) -> Photo:
             samples = np.dstack([cmyk_to_srgb(inks, metadata.icc_profile), samples[..., colours:]])
             metadata = replace(metadata, icc_profile=None)
         premultiplied = EXTRASAMPLE.ASSOCALPHA in page.extrasamples
-    return photo_from_samples(samples, PhotoFormat.TIFF, metadata, premultiplied=premultiplied)
+        has_extra_band = _has_extra_band(page)
+    photo = photo_from_samples(samples, PhotoFormat.TIFF, metadata, premultiplied=premultiplied)
+    return replace(photo, alpha=None, extra_band=photo.alpha) if has_extra_band else photo
 
 
 def encode(photo: Photo, quality: int) -> bytes:
     """Strips of deflated horizontal differences, which every reader of 16-bit TIFF knows."""
-    samples = samples_of(photo)
+    last_band = photo.extra_band if photo.alpha is None else photo.alpha
+    samples = samples_of(replace(photo, alpha=last_band))
     height, width, channels = samples.shape
     tree = exif.parse(photo.metadata.exif)
     rows = max(1, _STRIP_BYTES // samples[0].nbytes)
     strips = [_compress(samples[top : top + rows], tree.byte_order) for top in range(0, height, rows)]
     sizes = [len(strip) for strip in strips]
 
+    across, down = (max(round(dots), 1) for dots in photo.metadata.dpi or (72, 72))
     fields: exif.Directory = {
-        _TAG["XResolution"]: tree.integers(RATIONAL, 72, 1),
-        _TAG["YResolution"]: tree.integers(RATIONAL, 72, 1),
+        _TAG["XResolution"]: tree.integers(RATIONAL, across, 1),
+        _TAG["YResolution"]: tree.integers(RATIONAL, down, 1),
         **_descriptive(tree),
-        exif.ORIENTATION: tree.integers(SHORT, tree.orientation),  # libtiff rejects 0
         _TAG["ImageWidth"]: tree.integers(LONG, width),
         _TAG["ImageLength"]: tree.integers(LONG, height),
         _TAG["BitsPerSample"]: tree.integers(SHORT, *[8 * samples.itemsize] * channels),
@@ -103,8 +107,13 @@ def encode(photo: Photo, quality: int) -> bytes:
         _TAG["RowsPerStrip"]: tree.integers(LONG, rows),
         _TAG["StripByteCounts"]: tree.integers(LONG, *sizes),
     }
-    if photo.alpha is not None:
-        fields[_TAG["ExtraSamples"]] = tree.integers(SHORT, EXTRASAMPLE.UNASSALPHA)
+    if exif.ORIENTATION in fields:  # one that was not there would overrule the XMP's
+        fields[exif.ORIENTATION] = tree.integers(SHORT, tree.orientation)  # libtiff rejects 0
+    if isinstance(description := fields.get(_DESCRIPTION), Field):
+        fields[_DESCRIPTION] = _with_true_shape(description, samples.shape)
+    if last_band is not None:
+        kind = EXTRASAMPLE.UNSPECIFIED if photo.alpha is None else EXTRASAMPLE.UNASSALPHA
+        fields[_TAG["ExtraSamples"]] = tree.integers(SHORT, kind)
     if packet := xmp.as_one_packet(photo.metadata):
         fields[_XMP] = Field(BYTE, packet)
     if photo.metadata.icc_profile:
@@ -119,6 +128,20 @@ def encode(photo: Photo, quality: int) -> bytes:
     if end > _MAX_FILE_SIZE:
         raise Unsupported("TIFF holds at most 4 GB")
     return b"".join([head(offsets), *strips])
+
+
+def _with_true_shape(description: Field, shape: tuple[int, ...]) -> Field:
+    """tifffile notes an array's shape and axes as JSON. Those of planes, a palette or inks are not ours."""
+    sides = [side for side in shape if side != 1]
+    try:
+        about = json.loads(description.value.rstrip(b"\0"))
+        if [side for side in about["shape"] if side != 1] == sides:
+            return description
+    except (ValueError, LookupError, TypeError, RecursionError):  # someone else's description
+        return description
+    about["shape"] = shape if shape[2] > 1 else shape[:2]
+    about.pop("axes", None)
+    return Field(description.type, json.dumps(about).encode() + b"\0")
 
 
 def _compress(strip: np.ndarray, byte_order: exif.ByteOrder) -> bytes | bytearray:
@@ -152,9 +175,14 @@ def _photo_page(tiff: tifffile.TiffFile) -> tifffile.TiffPage:
         raise Unsupported(f"a TIFF in the colour space {space}; save it as RGB")
     if page.samplesperpixel - _COLOUR_CHANNELS[page.photometric] not in (0, 1):
         raise Unsupported(
-            f"a TIFF of {page.samplesperpixel} bands, which are not grey or colour with one alpha"
+            f"a TIFF of {page.samplesperpixel} bands, which are not grey or colour with one more"
         )
     return page
+
+
+def _has_extra_band(page: tifffile.TiffPage) -> bool:
+    """A further band is alpha unless the file says otherwise: some writers leave out the tag."""
+    return EXTRASAMPLE.UNSPECIFIED in page.extrasamples
 
 
 def _palette(page: tifffile.TiffPage) -> np.ndarray:
