@@ -10,8 +10,9 @@ from ..collection.pairing import pair_names
 from ..collection.walking import portable_name
 from ..errors import Chroma3dError
 from ..output.folder import Output
+from ..output.naming import is_too_long
 from ..wording import count, first_few
-from .database import rename_images
+from .database import copy_with_logs, rename_images
 from .transforms import edit_transforms
 from .workspace import Workspace
 
@@ -44,7 +45,7 @@ def mirror_workspace(
             output.write(output.folder / name, edited[name])
         else:
             is_database = Path(name).name == "database.db"
-            _copy(workspace.root / name, output.folder / name, output, renamed if is_database else {})
+            _copy(workspace, name, output.folder / name, output, renamed if is_database else {})
     side_files = _companion_names(workspace, written, left_out)
     for transforms in workspace.transforms:
         source = workspace.root / transforms.name
@@ -57,7 +58,10 @@ def mirror_workspace(
                 + first_few(transforms.strays)
             )
     for old, new in side_files.items():
-        _copy(workspace.root / old, output.folder / new, output, {})
+        if is_too_long(new):
+            notes.append(f"{workspace.root / old}: not carried over, as its new name would be too long")
+        else:
+            _copy(workspace, old, output.folder / new, output, {})
 
     if dropped and edited:
         where = output.folder / workspace.models[0]
@@ -91,13 +95,19 @@ def _companion_names(
     return new_names
 
 
-def _copy(source: Path, target: Path, output: Output, renamed_in_database: Mapping[str, str]) -> None:
+def _copy(
+    workspace: Workspace, name: str, target: Path, output: Output, renamed_in_database: Mapping[str, str]
+) -> None:
     if output.has(target):
         return
+    source, logs = workspace.root / name, [workspace.root / log for log in workspace.database_logs(name)]
     with output.stage(target) as staged:
-        shutil.copyfile(source, staged)
-        if renamed_in_database:
-            try:
+        try:
+            if logs:
+                copy_with_logs(source, logs, staged)
+            else:
+                shutil.copyfile(source, staged)
+            if renamed_in_database:
                 rename_images(staged, renamed_in_database)
-            except sqlite3.Error as error:
-                raise Chroma3dError(f"{source}: cannot rename the photos in a copy of it: {error}") from error
+        except sqlite3.Error as error:
+            raise Chroma3dError(f"{source}: cannot bring a copy of it up to date: {error}") from error

@@ -3,6 +3,7 @@
 That reader splits on single spaces and ends an image's name at the first, so names are percent-encoded.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -56,7 +57,7 @@ def _image_lines(rows: list[tuple[int, str]], path: Path) -> Iterator[str]:
     """Two lines per image. The second, its points, may be empty or absent, and ends in a whole number."""
     awaiting_points = False
     for number, row in rows:
-        if awaiting_points and _LAST_IS_NUMBER.fullmatch(row.rsplit(maxsplit=1)[-1]):
+        if awaiting_points and _LAST_IS_NUMBER.fullmatch(row.rsplit(maxsplit=1)[-1]) and not _is_image(row):
             yield _plain_line(row, f"{path}: line {number}")
             awaiting_points = False
             continue
@@ -70,3 +71,16 @@ def _image_lines(rows: list[tuple[int, str]], path: Path) -> Iterator[str]:
         awaiting_points = True
     if awaiting_points:
         yield ""
+
+
+def _is_image(row: str) -> bool:
+    """Whether a row that ends in a whole number is an image with such a name, and not a row of points.
+
+    Points come in threes. Where the count fits both, a rotation of unit length tells.
+    """
+    *head, _ = row.split(maxsplit=_FIELDS_BEFORE_NAME)
+    if len(head) < _FIELDS_BEFORE_NAME or not (head[0].isdigit() and head[-1].isdigit()):
+        return False
+    if not all(map(_NUMBER.fullmatch, head)):
+        return False
+    return len(row.split()) % 3 != 0 or math.isclose(math.hypot(*map(float, head[1:5])), 1, abs_tol=0.01)

@@ -12,6 +12,7 @@ RECORDS_FOLDER = "chroma"
 _SCALED_IMAGES = re.compile(r"images_\d+")
 _COMPANIONS = re.compile(r"(masks?|depths?|normals?)(_\d+)?")
 _PROJECT_SUFFIXES = {".csv", ".db", ".ini", ".json", ".npy", ".ply", ".tsv", ".txt", ".xml", ".yaml", ".yml"}
+_DATABASE_HELPER = re.compile(r".*\.db-(wal|shm|journal)", re.IGNORECASE)
 MODEL_FILES = {
     f"{part}.{form}"
     for part in ("cameras", "frames", "images", "points3D", "rigs")
@@ -37,10 +38,17 @@ class Workspace:
     def side_files(self) -> set[str]:
         return {name for one in self.transforms for name in one.side_files}
 
+    def database_logs(self, name: str) -> list[str]:
+        """The files in which SQLite keeps changes to `name` while it is open, and after a crash."""
+        logs = [f"{name}-wal", f"{name}-journal"] if name.lower().endswith(".db") else []
+        return [log for log in logs if (self.root / log).is_file() and (self.root / log).stat().st_size]
+
     def carried_files(self) -> list[str]:
         """All but the photos, of what a copy is made from."""
         lists = [one.name for one in self.transforms]
-        return [*self.model_files, *self.companions, *self.project_files, *lists, *sorted(self.side_files())]
+        logs = [log for name in self.project_files for log in self.database_logs(name)]
+        whole = [*self.model_files, *self.companions, *self.project_files]
+        return [*whole, *lists, *sorted(self.side_files()), *logs]
 
 
 def find_workspace(root: Path) -> Workspace | None:
@@ -85,14 +93,17 @@ def find_workspace(root: Path) -> Workspace | None:
     in_part = {name.partition("/")[0] for name in named}.intersection(folders) - whole
     rest = [name for name in children if name not in whole | in_part] + files_in(*sorted(in_part))
     edited = {one.name for one in transforms}
+    helpers = set(filter(_DATABASE_HELPER.fullmatch, (*sparse, *rest)))  # they go into their database's copy
     return Workspace(
         root=root,
         models=tuple(models),
         model_files=tuple(model_files),
         scaled=tuple(scaled),
         companions=tuple(files_in(*companions)),
-        project_files=tuple(name for name in (*project, *sparse) if name not in {*model_files, *edited}),
-        unknown=tuple(name for name in rest if name not in named),
+        project_files=tuple(
+            name for name in (*project, *sparse) if name not in {*model_files, *edited, *helpers}
+        ),
+        unknown=tuple(name for name in rest if name not in named and name not in helpers),
         images=images,
         listed=listed,
         transforms=tuple(transforms),

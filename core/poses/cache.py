@@ -12,7 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from ..collection.finding import Entry, Failure
-from ..colmap.model import read_model
+from ..colmap.model import encode_model, read_model
 from ..errors import InputError
 from ..output.atomic import write_atomically
 from ..workers import Workers
@@ -30,9 +30,8 @@ def cache_file(folder: Path, entries: Sequence[Entry], settings: Sequence[int], 
 
 def write_poses(file: Path, poses: Poses, entries: Sequence[Entry]) -> None:
     """Reasons are kept without their photo's path, so the photos may move."""
-    with tempfile.TemporaryDirectory() as scratch:
-        poses.model.write_binary(scratch)
-        parts = {part: np.fromfile(Path(scratch, part), np.uint8) for part in _PARTS}
+    files = encode_model(poses.model)
+    parts = {part: np.frombuffer(files[part], np.uint8) for part in _PARTS}
     paths = {entry.name: entry.path for entry in entries}
     reasons = {out.name: out.message.removeprefix(f"{paths[out.name]}: ") for out in poses.left_out}
     about = {"left_out": json.dumps(reasons), "checksum": _checksum(parts)}

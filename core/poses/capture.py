@@ -15,10 +15,12 @@ from ..errors import InputError
 from ..photos.formats import DEFAULT_MAX_PIXELS
 from ..photos.photo import Header
 from ..photos.reading import read_header
+from ..photos.samples import to_8_bits
 from ..photos.thumbnail import read_thumbnail
 from ..resources import MAX_PHOTOS_IN_FLIGHT, MemoryBudget, working_memory
 from ..scene.views import Capture, View
 from ..workers import Workers
+from .checking import check_camera
 from .model import camera_of, centres, points_of, posed_images, sightings
 from .undistortion import Undistortion
 
@@ -65,7 +67,7 @@ def load_capture(
         if confidence:
             trust = apply_grid(confidence[entry.name], photo.rgb, out_dtype=np.float32)[..., 0]
             trust = pinhole.apply_to_map(trust).clip(0, 1)
-        return View(entry.name, camera, _eight_bit(rgb), valid, trust, photo.orientation)
+        return View(entry.name, camera, to_8_bits(rgb), valid, trust, photo.orientation)
 
     views = tuple(workers.at_most(MAX_PHOTOS_IN_FLIGHT).map(load, list(images), "Loading views"))
     seen = tuple(np.flatnonzero(np.isin(ids, sightings(image)[0])) for image in images.values())
@@ -77,6 +79,8 @@ def known_cameras(
 ) -> tuple[dict[int, Camera], np.ndarray]:
     """The pinhole most like the camera of each name that has a pose, by index, and `load_capture`'s shift."""
     images = posed_images(model, names)
+    for index, image in images.items():
+        check_camera(image, names[index])
     shift = _shift(centres(images.values()), points_of(model)[1])
 
     def pinhole(image: pycolmap.Image) -> Camera:
@@ -89,18 +93,7 @@ def known_cameras(
 
 def _checked_header(entry: Entry, image: pycolmap.Image, max_pixels: int) -> Header:
     header, lens = read_header(entry.path, max_pixels), camera_of(image)
-    if lens.is_spherical():
-        raise InputError(
-            f"{entry.path}: its camera is a panorama ({lens.model_name}); cut it into flat views"
-        )
-    numbers = np.concatenate([lens.params, image.cam_from_world().matrix().ravel()])
-    if (
-        not np.isfinite(numbers).all()
-        or min(lens.focal_length_x, lens.focal_length_y, lens.width, lens.height) <= 0
-    ):
-        raise InputError(
-            f"{entry.path}: its camera in the COLMAP model has an impossible pose or focal length"
-        )
+    check_camera(image, entry.path)
     size = header.width, header.height
     if not same_shape(size, (lens.width, lens.height)):
         cause = "turned" if same_shape(size, (lens.height, lens.width)) else "cropped or replaced"
@@ -124,7 +117,3 @@ def _world_to_camera(image: pycolmap.Image, shift: np.ndarray) -> torch.Tensor:
     matrix = np.vstack([image.cam_from_world().matrix(), [0, 0, 0, 1]])
     matrix[:3, 3] += matrix[:3, :3] @ shift
     return torch.from_numpy(matrix.astype(np.float32))
-
-
-def _eight_bit(rgb: np.ndarray) -> np.ndarray:
-    return rgb if rgb.dtype == np.uint8 else ((rgb.astype(np.uint32) + 128) // 257).astype(np.uint8)

@@ -5,6 +5,7 @@ from ..collection.walking import portable_name
 from ..colmap.model import read_model
 from ..errors import InputError
 from ..wording import count, first_few
+from .checking import check_camera
 from .model import Poses, posed_images
 
 
@@ -34,6 +35,8 @@ def workspace_poses(collection: Collection) -> Poses | None:
         raise InputError(
             f"{where}: has a pose for {count(len(posed), 'photo')}, and a scene needs at least 2"
         )
+    for index, image in posed.items():
+        check_camera(image, collection.photos[index].path)
     left_out = tuple(
         Failure(entry.name, f"{entry.path}: has no pose in {where}")
         for index, entry in enumerate(collection.photos)

@@ -6,6 +6,8 @@ import cv2
 import numpy as np
 import pycolmap
 
+from ..errors import InputError
+
 NEGLIGIBLE_SHIFT = 0.05  # pixels; resampling for less would only blur
 
 
@@ -20,6 +22,8 @@ class Undistortion:
     @classmethod
     def of(cls, lens: pycolmap.Camera, width: int, height: int) -> "Undistortion":
         """For a copy of the lens's photo at this size."""
+        if lens.is_spherical():  # pycolmap would crash if asked for its focal length
+            raise InputError(f"the camera is a panorama ({lens.model_name}), which no pinhole can stand for")
         scale = np.array([width / lens.width, height / lens.height])
         focal = np.array([lens.focal_length_x, lens.focal_length_y]) * scale
         centre = np.array([lens.principal_point_x, lens.principal_point_y]) * scale

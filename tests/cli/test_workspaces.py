@@ -1,7 +1,9 @@
 """A workspace gives a workspace that a trainer can use as it is."""
 
 import json
+import shutil
 import sqlite3
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -139,3 +141,38 @@ def test_a_model_that_was_cut_short_is_refused(scene, tmp_path):
 def test_a_model_that_lacks_a_file_is_refused(scene):
     (scene / "sparse/0/cameras.bin").unlink()
     assert "lacks cameras.bin" in refusal("harmonize", "scene", "--out", "out", "--ref", "a.jpg")
+
+
+@pytest.mark.parametrize(("options", "name"), [([], "b.jpg"), (["--format", "png"], "b.png")])
+def test_what_a_killed_colmap_left_in_the_databases_log_is_carried_over(scene, tmp_path, options, name):
+    def leave_log(connection, statement):
+        connection.execute(statement)
+        for file in tmp_path.glob("database.db*"):
+            shutil.copy2(file, scene)
+
+    with closing(sqlite3.connect("database.db", isolation_level=None)) as live:
+        live.execute("PRAGMA journal_mode = WAL")
+        live.execute("CREATE TABLE images (image_id, name)")
+        leave_log(live, "INSERT INTO images VALUES (1, 'b.jpg')")
+        before = snapshot(scene)
+        assert "not carried over" not in chroma(*APPLY, *options).stderr
+        assert snapshot(scene) == before
+        assert [path.name for path in (tmp_path / "out").glob("*.*")] == ["database.db"]
+        with closing(sqlite3.connect("out/database.db")) as copy:
+            assert copy.execute("SELECT name FROM images").fetchall() == [(name,)]
+
+        leave_log(live, "INSERT INTO images VALUES (2, 'a.jpg')")
+        assert "other photos or settings" in refusal(*APPLY, *options)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the whole path would be too long")
+def test_a_new_name_that_is_too_long_fails_only_its_photo(tmp_path):
+    names = ["a.jpg", "b" * 250 + ".jpg", "c" * 251 + ".jpg", "d" * 247 + ".jpg"]
+    write_grids(tmp_path / "long-grids", names)
+    write_workspace(tmp_path / "long", names)
+    save(tmp_path / f"long/masks/{names[3]}.png", np.full((240, 320), 255, np.uint8))
+    result = chroma("apply", "long-grids", "long", "--out", "out", "--format", "webp", expect=1)
+    assert f"{names[2]}: its name would be too long as WEBP" in result.stderr
+    assert f"{names[3]}.png: not carried over, as its new name would be too long" in result.stderr
+    written = ["a.webp", "b" * 250 + ".webp", "d" * 247 + ".webp"]
+    assert names_in(tmp_path / "out/images") == sorted(poses(tmp_path / "out/sparse/0")) == written

@@ -133,3 +133,12 @@ def test_utf_16_is_named_as_the_cause(tmp_path):
     path.write_text(path.read_text(), "utf-16")
     with pytest.raises(InputError, match=r"cameras\.txt: is not UTF-8"):
         read_model(tmp_path)
+
+
+@pytest.mark.parametrize("points", ["\n", "", "5 5 -1 6 6 -1 7 7 -1 8 8 -1\n"])
+@pytest.mark.parametrize("names", [["0001", "0002", "3"], ["IMG 1", "my photo 2", "2024 01 05"]])
+def test_an_image_whose_name_ends_in_a_number_is_not_taken_for_points(tmp_path, names, points):
+    lines = [f"{number} 1 0 0 0 0 0 0 1 {name}\n{points}" for number, name in enumerate(names, 1)]
+    (write_by_hand(tmp_path) / "images.txt").write_text("".join(lines))
+    found = {image.name: image.num_points2D() for image in read_model(tmp_path).images.values()}
+    assert found == dict.fromkeys(names, len(points.split()) // 3)

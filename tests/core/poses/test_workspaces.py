@@ -6,7 +6,7 @@ import pycolmap
 import pytest
 from chroma3d.core.collection.finding import find_photos
 from chroma3d.core.errors import InputError
-from chroma3d.core.poses.capture import load_capture
+from chroma3d.core.poses.capture import known_cameras, load_capture
 from chroma3d.core.poses.given import workspace_poses
 from chroma3d.core.poses.undistortion import Undistortion
 from chroma3d.core.workers import Workers
@@ -146,3 +146,13 @@ def test_confidence_is_read_at_the_photos_own_colours_and_undistorted_with_it(tm
     assert (view.confidence.shape, view.confidence.dtype) == ((120, 160), np.float32)
     assert abs(view.confidence - (1 - view.rgb @ [0.299, 0.587, 0.114] / 255)).mean() < 0.01
     assert load(root)[0].views[0].confidence is None
+
+
+def test_a_panorama_has_no_pinhole(tmp_path):
+    model = pycolmap.Reconstruction(write_workspace(tmp_path, SHOTS) / "sparse/0")
+    lens = model.find_image_with_name(NAMES[0]).camera
+    lens.model, lens.params = pycolmap.CameraModelId.EQUIRECTANGULAR, [160, 120]
+    with pytest.raises(InputError, match=f"{NAMES[0]}: its camera is a panorama"):
+        known_cameras(model, NAMES)
+    with pytest.raises(InputError, match="is a panorama"):
+        Undistortion.of(lens, 160, 120)
