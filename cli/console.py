@@ -13,15 +13,15 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f]")
 
 
 def line(text: str) -> None:
-    typer.echo(_one_line(text))
+    typer.echo(one_line(text))
 
 
 def note(text: str) -> None:
-    typer.echo(f"{typer.style('note:', fg='yellow')} {_one_line(text)}", err=True)
+    typer.echo(f"{typer.style('note:', fg='yellow')} {one_line(text)}", err=True)
 
 
 def error(text: str) -> None:
-    typer.echo(f"{typer.style('error:', fg='red', bold=True)} {_one_line(text)}", err=True)
+    typer.echo(f"{typer.style('error:', fg='red', bold=True)} {one_line(text)}", err=True)
 
 
 def print_json(result: Any) -> None:
@@ -45,6 +45,6 @@ def finish(result: Any, summary: Iterable[str], *, as_json: bool, quiet: bool) -
         raise typer.Exit(1)
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     """A file's name may hold a line break."""
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)

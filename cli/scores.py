@@ -117,7 +117,7 @@ def _print_table(records: Sequence[Record], footer: Sequence[str]) -> None:
         table.add_column(_COLUMNS[key][0], justify="right")
     for record in records:
         cells = ("n/a" if record[key] is None else format(record[key], _COLUMNS[key][1]) for key in keys)
-        table.add_row(Text(console._one_line(record["name"])), *cells)
+        table.add_row(Text(console.one_line(record["name"])), *cells)
     Console(width=10_000, highlight=False).print(table)  # so wide that no name or number is ever cut
     for text in ("", *footer):
         console.line(text)
@@ -134,6 +134,6 @@ def _write_csv(records: Sequence[Record], result: "ScoreResult | AgreementResult
 def _cell(value: object) -> object:
     """A spreadsheet would run a name that starts like a formula."""
     if isinstance(value, str):
-        text = console._one_line(value)
+        text = console.one_line(value)
         return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) else text
     return round(value, 4) if isinstance(value, float) else value

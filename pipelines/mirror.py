@@ -13,7 +13,7 @@ from ..core.colmap.mirror import mirror_workspace
 from ..core.errors import InputError
 from ..core.output.folder import Output, open_output
 from ..core.output.guard import check_apart
-from ..core.output.naming import output_names, records_folder
+from ..core.output.naming import is_too_long, output_names, records_folder
 from ..core.output.shards import WHOLE, Shard
 from ..core.photos.formats import PhotoFormat
 from ..core.photos.photo import Header, Photo
@@ -152,7 +152,15 @@ class Mirror:
             folder: output_names({s.name: converted.get(s) for s in self._sources if s.folder == folder})
             for folder in {source.folder for source in self._sources}
         }
-        return [_Task(s, header, formats[s], names[s.folder][s.name]) for s, header in headers.items()]
+        tasks = []
+        for source, header in headers.items():
+            format, name = formats[source], names[source.folder][source.name]
+            if name != source.name and is_too_long(name):
+                message = f"{source.path}: its name would be too long as {format.name}; shorten it"
+                failed[self._label(source)] = Failure(self._label(source), message)
+            else:
+                tasks.append(_Task(source, header, format, name))
+        return tasks
 
     def _write(self, task: _Task, transform: Transform | None) -> None:
         source, target = task.source, self._target(task)

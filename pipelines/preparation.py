@@ -10,11 +10,11 @@ import pycolmap
 
 from ..core.collection.finding import Collection, Entry, Failure
 from ..core.collection.thumbnails import Previews, read_thumbnails
+from ..core.colour import LUMA
 from ..core.errors import InputError
 from ..core.harmonize.match import thumbnail_side
 from ..core.harmonize.methods import harmonize_grids
 from ..core.harmonize.palette import is_in_colour, palette_of
-from ..core.harmonize.response import LUMA
 from ..core.network.weights import read_weights
 from ..core.photos.thumbnail import Thumbnail
 from ..core.poses.capture import load_capture

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from ..core.collection.finding import Entry, _find_masks
+from ..core.collection.finding import Entry, find_masks
 from ..core.errors import InputError
 from ..core.photos.reading import read_header
 from ..core.photos.thumbnail import read_thumbnail
@@ -27,7 +27,7 @@ def find_reference(path: Path, masks: Path | None, max_pixels: int) -> Entry:
     # Its mask may be in subfolders like the photo's own, and the longest such name is the surest.
     parts = path.absolute().parts[1:]
     names = ["/".join(parts[-length:]) for length in range(1, len(parts) + 1)]
-    return Entry(path.name, path, [*_find_masks(masks, names).values()][-1])
+    return Entry(path.name, path, [*find_masks(masks, names).values()][-1])
 
 
 def scene_inputs(

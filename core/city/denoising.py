@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .skies import LUMINANCE
+from ..colour import LUMINANCE
 
 CONVERGED = 256  # samples per pixel from which pictures are left as they were traced
 _DARKEST = 0.04

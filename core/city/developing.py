@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from ..harmonize.response import encode
+from ..colour import LUMINANCE, to_encoded
 from .shapes import Random
-from .skies import LUMINANCE
 
 _MIDDLE_GREY = 0.2
 _WHITE_BALANCE = 0.35  # the share of the cast that is taken out; evening should still look warm
@@ -27,4 +26,4 @@ def develop(radiance: np.ndarray, gains: np.ndarray) -> np.ndarray:
     exposed *= (exposed + 0.012) / (exposed + 0.024)  # a toe, for a camera's deeper blacks
     shoulder = _KNEE + (1 - _KNEE) * np.tanh((exposed - _KNEE) / (1 - _KNEE))
     toned = np.where(exposed < _KNEE, exposed, shoulder)
-    return (255 * encode(toned)).round().astype(np.uint8)
+    return (255 * to_encoded(toned)).round().astype(np.uint8)

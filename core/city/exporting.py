@@ -1,13 +1,12 @@
 """A scene as tourists would have photographed it: a COLMAP workspace, with the truth beside it."""
 
 import json
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import pycolmap
 
+from ..colmap.model import encode_model
 from .dataset import CityScene, encode_depth, encode_mask, encode_picture
 from .tracks import Sight, find_tracks
 
@@ -29,10 +28,8 @@ class Workspace:
             yield f"truth/clean/{name}", encode_picture(self.scene.clean(view, self.lights[self.reference]))
             yield f"truth/masks/{name}.png", encode_mask(sight.covered)
             yield f"truth/depths/{view:03}.npy", encode_depth(sight.depth)
-        with tempfile.TemporaryDirectory() as scratch:
-            self._model().write_binary(scratch)
-            for path in sorted(Path(scratch).iterdir()):
-                yield f"sparse/0/{path.name}", path.read_bytes()
+        for name, content in encode_model(self._model()).items():
+            yield f"sparse/0/{name}", content
         truth = {
             "format": "chroma3d-city-truth",
             "version": 1,

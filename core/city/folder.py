@@ -11,12 +11,13 @@ from ..collection.walking import is_junk
 from ..colmap.workspace import RECORDS_FOLDER
 from ..errors import InputError
 from ..manifests import read_versioned
-from ..output.atomic import write_atomically
+from ..output.atomic import STAGING_PREFIX, write_atomically
 from ..output.folder import Output, open_output
 from ..wording import first_few
 from .dataset import MANIFEST, CityManifest, CityScene, SceneFiles
 
 _SCENE_NAME = re.compile(r"scene-\d{4}")
+_TAG = ".city"  # of the staged manifest
 
 
 def claim_city(out: Path, manifest: CityManifest, *, overwrite: bool) -> None:
@@ -33,6 +34,8 @@ def claim_city(out: Path, manifest: CityManifest, *, overwrite: bool) -> None:
     except OSError as error:
         raise InputError(f"{out}: cannot write here: {error.strerror}") from error
     with FileLock(out / ".lock"):
+        for leftover in out.glob(f"{STAGING_PREFIX}*{_TAG}"):
+            leftover.unlink()
         old = read_versioned(path, CityManifest, "the manifest of a city") if path.exists() else manifest
         if changed := [key for key, value in manifest.settings.items() if old.settings.get(key) != value]:
             if not overwrite:
@@ -45,7 +48,7 @@ def claim_city(out: Path, manifest: CityManifest, *, overwrite: bool) -> None:
                     output.write(output.records / "emptied", b"")  # old results go with the first new file
         else:
             manifest = manifest.model_copy(update={"scenes": max(old.scenes, manifest.scenes)})
-        write_atomically(path, manifest.encode())
+        write_atomically(path, manifest.encode(), _TAG)
 
 
 def open_scene(folder: Path, manifest: CityManifest, *, overwrite: bool) -> AbstractContextManager[Output]:

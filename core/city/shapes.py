@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..harmonize.response import decode
+from ..colour import to_linear
 
 Random = np.random.Generator
 Option = TypeVar("Option")
@@ -39,7 +39,7 @@ class Patch:
 
 
 def linear(srgb: ArrayLike) -> np.ndarray:
-    return decode(np.asarray(srgb, np.float32))
+    return to_linear(np.asarray(srgb, np.float32))
 
 
 def paint(code: str, finish: Finish = "matte") -> Paint:

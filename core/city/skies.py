@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from ..colour import LUMINANCE
 from .shapes import Random, pick
 from .textures import noise
 
 HDRI_SUFFIXES = (".hdr", ".exr")
-LUMINANCE = np.array([0.2126, 0.7152, 0.0722], np.float32)
 
 # Elevation in degrees: the colours of the zenith, the horizon, and the sun's irradiance.
 _CLEAR = {

@@ -94,7 +94,7 @@ def find_photos(
         raise InputError(f"{folder}: holds no photos (JPEG, PNG, TIFF, WebP or HEIC){hint}")
     notes += [f"{folder}: skipped, as their format is not read: {first_few(unread)}"] if unread else []
 
-    matched = {glob: {name for name in found if _matches(name, glob)} for glob in exclude}
+    matched = {glob: {name for name in found if matches_glob(name, glob)} for glob in exclude}
     notes += [f"--exclude {glob}: matches no photo" for glob, names in matched.items() if not names]
     excluded = set().union(*matched.values())
     names = [name for name in found if name not in excluded]
@@ -106,7 +106,7 @@ def find_photos(
             f"{root}: has {len(names):,} photos, and the limit is {MAX_PHOTOS:,}; work on them in parts"
         )
 
-    mask_of = _find_masks(masks, names) if masks else _declared_masks(workspace)
+    mask_of = find_masks(masks, names) if masks else _declared_masks(workspace)
     if masks and (bare := [name for name in names if name not in mask_of]):
         notes.append(f"{masks}: has no mask for {first_few(bare)}, so all their pixels count")
     photos = tuple(Entry(name, folder / name, mask_of.get(name)) for name in names)
@@ -142,7 +142,7 @@ def _check_folder(path: Path, expected: str) -> None:
         raise InputError(f"{path}: is a file; expected {expected}")
 
 
-def _matches(name: str, glob: str) -> bool:
+def matches_glob(name: str, glob: str) -> bool:
     """A glob may stand for the photo or a folder above it, by relative path or by bare name, in any case."""
     path = PurePosixPath(portable_name(name).casefold())
     glob = portable_name(glob).casefold().rstrip("/")
@@ -151,7 +151,7 @@ def _matches(name: str, glob: str) -> bool:
     return glob in spellings or any(fnmatchcase(text, pattern) for text in spellings for pattern in patterns)
 
 
-def _find_masks(masks: Path, names: Sequence[str]) -> dict[str, Path]:
+def find_masks(masks: Path, names: Sequence[str]) -> dict[str, Path]:
     """The mask of `a.jpg` is `a.jpg.png`, as in COLMAP, or else `a.png`, as in most trainers."""
     files = {portable_name(name).casefold(): masks / name for name in list_files(masks)}
     found = {}

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pycolmap
 
+from ..colmap.model import encode_model
 from ..fit.pinhole import Pinhole
+from ..output.atomic import write_atomically
 from ..photos.formats import PhotoFormat
 from ..photos.photo import Photo
 from ..photos.writing import encode_photo
@@ -27,14 +29,13 @@ def write_workspace(root: Path, capture: Capture) -> list[str]:
     model = pinhole_model({name: view.camera for name, view in zip(names, capture.views, strict=True)})
     tracks = defaultdict(list)
     for number, (name, view, seen) in enumerate(zip(names, capture.views, capture.seen, strict=True), 1):
-        (root / "images" / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / "images" / name).write_bytes(encode_view(view))
+        write_atomically(root / "images" / name, encode_view(view))
         keypoints = Pinhole.of(view.camera).locate(capture.points[seen].T)[0].T.astype(float) + 0.5
         model.image(number).points2D = pycolmap.Point2DList([pycolmap.Point2D(xy) for xy in keypoints])
         for row, point in enumerate(seen.tolist()):
             tracks[point].append(pycolmap.TrackElement(number, row))
     for point, track in tracks.items():
         model.add_point3D(capture.points[point].astype(float), pycolmap.Track(track))
-    (root / "sparse/0").mkdir(parents=True)
-    model.write_binary(root / "sparse/0")
+    for name, content in encode_model(model).items():
+        write_atomically(root / "sparse/0" / name, content)
     return names

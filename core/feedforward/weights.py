@@ -10,15 +10,14 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..errors import Chroma3dError, InputError
+from ..errors import InputError
 from ..network.weights import locate_weights
-from ..output.atomic import atomic_file
+from ..output.tensors import write_tensors
 from ..wording import first_few
 from .architecture import PRESETS, Architecture, Splatting
 from .model import Network
@@ -91,12 +90,8 @@ def save_weights(
 ) -> None:
     """`tensors` are a network's `state_dict()`."""
     header = {"version": VERSION, "architecture": asdict(sizes), "splatting": asdict(splatting)}
-    stored = {PREFIX + name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    with atomic_file(path) as staged:
-        try:
-            safetensors.torch.save_file(stored, staged, {HEADER_KEY: json.dumps(header)})
-        except SafetensorError as error:
-            raise Chroma3dError(f"{path}: {error}") from error
+    stored = {PREFIX + name: tensor for name, tensor in tensors.items()}
+    write_tensors(path, stored, {HEADER_KEY: json.dumps(header)})
 
 
 @contextmanager

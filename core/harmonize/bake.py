@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..colour import LUMA
 from ..grids.interpolation import hats
 from .highlights import neutralize_highlights
 from .light import lattice
-from .response import LUMA
 
 DEPTH, WIDTH = 17, 9  # levels, and vertices along each side
 SPARE_WEIGHT = 0.02

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..colour import LUMA
 from ..matching.overlap import Overlap
 from .light import modes_at
-from .response import COUNT, LUMA, Response
+from .response import COUNT, Response
 
 PAIRS_PER_BATCH = 8  # enough for numpy to release the GIL, few enough to stay in the cache
 NOISE_FLOOR = 0.002  # of a patch's colour, in 0..1

@@ -10,7 +10,8 @@ from io import BytesIO
 import numpy as np
 from PIL import Image, ImageCms
 
-from .response import OPPONENTS, decode, encode
+from ..colour import to_encoded, to_linear
+from .response import OPPONENTS
 
 # Along OPPONENTS, in logarithms: how much well-taken photos of different things differ anyway.
 USUAL_DIFFERENCE = np.array([0.6, 0.25, 0.12])
@@ -24,7 +25,7 @@ def guess_correction(colours: np.ndarray, target: np.ndarray, *, in_colour: bool
     difference = _exposure_and_balance(target) - _exposure_and_balance(colours)
     share = LARGEST_SHARE * difference**2 / (difference**2 + USUAL_DIFFERENCE**2) * [1, in_colour, in_colour]
     gain = np.exp(OPPONENTS @ (share * difference)).astype(np.float32)[:, None]
-    return lambda rgb: encode(gain * decode(rgb))
+    return lambda rgb: to_encoded(gain * to_linear(rgb))
 
 
 def profile_conversion(source: bytes | None, target: bytes | None) -> Recolouring:
@@ -55,5 +56,5 @@ def _rgb_profile(profile: bytes | None) -> ImageCms.ImageCmsProfile:
 
 def _exposure_and_balance(colours: np.ndarray) -> np.ndarray:
     """[3] along OPPONENTS. A mean of square roots heeds neither deep shadows nor a few lamps too much."""
-    levels = np.sqrt(decode(colours.clip(0, 1))).mean(axis=1) ** 2
+    levels = np.sqrt(to_linear(colours.clip(0, 1))).mean(axis=1) ** 2
     return np.linalg.solve(OPPONENTS, np.log(levels + 0.002))

@@ -7,21 +7,16 @@ import cv2
 import numpy as np
 
 from ...kernels.slicing.arrays import apply_grid
+from ..colour import LUMA
 from ..network.architecture import CONFIDENCE_BETA
 from ..network.predicting import predict
 from ..network.weights import Weights
+from ..photos.orientation import stored_planes, upright_planes
 from ..photos.thumbnail import Thumbnail
 from ..workers import Workers
 from .bake import WIDTH, bake_grid, grid_mapping, identity_grid
 from .guess import profile_conversion
 from .palette import is_in_colour, palette_of
-from .response import LUMA
-
-# For each EXIF orientation, what shows a photo upright: whether to transpose it, then the axes to flip.
-_UPRIGHT = {
-    1: (False, ()), 2: (False, (-1,)), 3: (False, (-2, -1)), 4: (False, (-2,)),
-    5: (True, ()), 6: (True, (-1,)), 7: (True, (-2, -1)), 8: (True, (-2,)),
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -51,7 +46,7 @@ def network_grids(
     def as_input(photo: Thumbnail) -> np.ndarray:
         planes = _reduced(photo, architecture.side).transpose(2, 0, 1)
         converted = conversions[photo.icc_profile](planes.reshape(3, -1)).reshape(planes.shape)
-        return _upright(converted, photo.orientation)
+        return upright_planes(converted, photo.orientation)
 
     pictures = np.stack(list(workers.map(as_input, thumbnails)))
     others = np.arange(len(pictures)) != reference
@@ -61,7 +56,7 @@ def network_grids(
         if index == reference:
             return identity_grid(columns), np.zeros(prediction.confidence.shape[1:], np.float32), 0
         photo, row = thumbnails[index], index - (index > reference)
-        predicted = grid_mapping(_as_stored(prediction.grids[row], photo.orientation))
+        predicted = grid_mapping(stored_planes(prediction.grids[row], photo.orientation))
         colours = palette_of(photo)
 
         def mapping(rgb: np.ndarray, xy: np.ndarray) -> np.ndarray:
@@ -70,7 +65,7 @@ def network_grids(
 
         errors = CONFIDENCE_BETA / prediction.confidence[row]
         typical = float(apply_grid(errors, pictures[index].transpose(1, 2, 0)).mean())
-        return bake_grid(mapping, colours, columns), _as_stored(errors, photo.orientation), typical
+        return bake_grid(mapping, colours, columns), stored_planes(errors, photo.orientation), typical
 
     return Opinion(*map(np.array, zip(*workers.map(finish, range(len(thumbnails))), strict=True)))
 
@@ -83,13 +78,3 @@ def _reduced(photo: Thumbnail, side: int) -> np.ndarray:
         spare = photo.unit_rgb()[photo.valid] if masked.all() else rgb[~masked]
         rgb[masked] = spare[np.random.default_rng(0).integers(len(spare), size=masked.sum())]
     return rgb
-
-
-def _upright(planes: np.ndarray, orientation: int) -> np.ndarray:
-    transposed, flips = _UPRIGHT[orientation]
-    return np.flip(planes.swapaxes(-1, -2) if transposed else planes, flips)
-
-
-def _as_stored(planes: np.ndarray, orientation: int) -> np.ndarray:
-    transposed, flips = _UPRIGHT[orientation]
-    return np.flip(planes, flips).swapaxes(-1, -2) if transposed else np.flip(planes, flips)

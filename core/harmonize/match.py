@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..colour import LUMA
 from ..matching.graph import find_overlaps
 from ..matching.matches import Pair
 from ..matching.overlap import Overlap
@@ -18,7 +19,7 @@ from .highlights import lift_highlights
 from .light import modes_at
 from .palette import is_in_colour, palette_of
 from .polish import fit_polish
-from .response import LUMA, Response
+from .response import Response
 from .solve import solve_responses
 
 MIRRORED_ORIENTATIONS = (2, 4, 5, 7)

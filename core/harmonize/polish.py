@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..colour import LUMA
 from ..matching.overlap import Overlap
 from .equations import CONTRAST_SCALE, INDEPENDENT_SAMPLES, NOISE_FLOOR, OUTLIER_SCALE
 from .light import modes_at
-from .response import LUMA
 
 MAX_OVERLAPS = 10
 REFERENCE_WORTH = 12  # in other neighbours: its colours are right by definition

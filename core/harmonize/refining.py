@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from ..colour import LUMA
 from ..matching.matches import Pair
 from ..photos.thumbnail import Thumbnail
 from ..workers import Workers
@@ -16,7 +17,6 @@ from .learned import Opinion
 from .light import lattice
 from .match import Solution
 from .palette import is_in_colour, palette_of
-from .response import LUMA
 
 MATCH_ERROR = 0.0007  # of two photos that overlap wholly
 SHARED_TROUBLE = 0.02  # of the network's variance: clipping and gloss mislead the matches too

@@ -1,8 +1,8 @@
 """How one photo's colours become the colours that all photos share. Invertible, and never reverses tones.
 
-    shared = encode(gain * mix @ curve(light(xy) * decode(rgb)) + flare)
+    shared = to_encoded(gain * mix @ curve(light(xy) * to_linear(rgb)) + flare)
 
-`decode` and `encode` are sRGB's. `curve` is piecewise linear from log to log, so a gamma is one slope.
+`to_linear` and `to_encoded` are sRGB's. `curve` is piecewise linear from log to log, so a gamma is one slope.
 Colours are [..., 3, S] float32; parameters are [..., COUNT], and all zeros is the identity.
 """
 
@@ -10,31 +10,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..colour import LUMA, encoding_slope, to_encoded, to_linear
 from .light import BRIGHTNESS_MODES, TINT_MODES
 
-LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 # Columns: brighter, warmer, greener.
 OPPONENTS = np.array([[1, 1, -0.5], [1, 0, 0.5], [1, -1, -0.5]], np.float32)
 _MIX_ROWS, _MIX_COLUMNS = np.nonzero(1 - np.eye(3))
 _BLACK = 0.0005  # added before the logarithm
 
-
-def decode(rgb: np.ndarray) -> np.ndarray:
-    return np.where(rgb > 0.04045, ((np.maximum(rgb, 0.04045) + 0.055) / 1.055) ** 2.4, rgb / 12.92)
-
-
-def encode(linear: np.ndarray) -> np.ndarray:
-    return np.where(
-        linear > 0.0031308, 1.055 * np.maximum(linear, 0.0031308) ** (1 / 2.4) - 0.055, linear * 12.92
-    )
-
-
-def _encode_slope(linear: np.ndarray) -> np.ndarray:
-    return 1.055 / 2.4 * np.maximum(linear, 0.0031308) ** (1 / 2.4 - 1)
-
-
 KNOTS = np.log(
-    decode(np.array([0, 0.02, 0.055, 0.11, 0.19, 0.3, 0.43, 0.57, 0.71, 0.83, 0.92, 1], np.float32)) + _BLACK
+    to_linear(np.array([0, 0.02, 0.055, 0.11, 0.19, 0.3, 0.43, 0.57, 0.71, 0.83, 0.92, 1], np.float32))
+    + _BLACK
 )
 _SPANS = np.diff(KNOTS)
 _BELOW_PIVOT = _SPANS * (np.arange(len(_SPANS)) < 6)  # slopes turn the curve about a middle grey
@@ -82,21 +68,22 @@ class Response:
         return cls(light, gain, mix, flare, slopes, modes)
 
     def to_shared(self, rgb: np.ndarray) -> np.ndarray:
-        curved = _bend(self.light * decode(rgb), _SPANS, self.slopes)
-        return encode(self.gain * (self.mix @ curved) + self.flare)
+        curved = _bend(self.light * to_linear(rgb), _SPANS, self.slopes)
+        return to_encoded(self.gain * (self.mix @ curved) + self.flare)
 
     def from_shared(self, shared: np.ndarray) -> np.ndarray:
-        curved = self._unmixed(decode(shared))
-        return encode(_bend(curved, _SPANS * self.slopes, 1 / self.slopes) / self.light)
+        curved = self._unmixed(to_linear(shared))
+        return to_encoded(_bend(curved, _SPANS * self.slopes, 1 / self.slopes) / self.light)
 
     def jacobian(self, shared: np.ndarray, whitening: np.ndarray, count: int) -> np.ndarray:
         """[..., count, 3, S]: how the first `count` parameters move `whitening @ to_shared(rgb)`.
 
         It is taken at the `rgb` that gives `shared`. `whitening` is [..., 3, 3, S], a matrix per sample.
         """
-        linear = decode(shared)
+        linear = to_linear(shared)
         unmixed = self._unmixed(linear)
-        by_linear = (whitening * _encode_slope(linear)[..., None, :, :]).swapaxes(-2, -3)  # [..., in, out, S]
+        slope = encoding_slope(linear)[..., None, :, :]
+        by_linear = (whitening * slope).swapaxes(-2, -3)  # [..., in, out, S]
         by_mixed = by_linear * self.gain[..., None, :]
         by_unmixed = _combine(self.mix, by_mixed)
 

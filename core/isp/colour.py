@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..colour import LUMINANCE
+
 
 def power(base: Tensor, exponent: Tensor | float) -> Tensor:
     """For bases in 0..1. On a CPU this is faster than `torch.pow`."""
@@ -26,4 +28,4 @@ def mix(matrices: Tensor, planes: Tensor) -> Tensor:
 
 def log_luminance(linear: Tensor) -> Tensor:
     """[N, 1, h, w] in stops, levelling off in the deepest shadows."""
-    return (mix(torch.tensor([[0.2126, 0.7152, 0.0722]]), linear) + 0.01).log2()
+    return (mix(torch.tensor(LUMINANCE[None]), linear) + 0.01).log2()

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from ...kernels.rasterize.inputs import Camera, Splats
+from ..colour import LUMA_64
 from ..photos.thumbnail import Thumbnail
 from ..render.drawing import draw
-from ..scene.colours import LUMA, base_colours, luma_of, with_colours
+from ..scene.colours import base_colours, luma_of, with_colours
 
 _QUANTILES = np.linspace(0.02, 0.98, 13)
 _TONES = np.linspace(0, 1, 17)
@@ -25,7 +26,7 @@ def with_statistics_of(splats: Splats, photo: Thumbnail, views: Sequence[Camera]
     if not len(ours):
         return splats
     theirs = photo.unit_rgb().reshape(-1, 3) if photo.valid is None else photo.unit_rgb()[photo.valid]
-    old, new = _tone_curve(ours @ LUMA, theirs @ LUMA)
+    old, new = _tone_curve(ours @ LUMA_64, theirs @ LUMA_64)
     gain = (new.mean() + 0.01) / (old.mean() + 0.01)
     saturation = min(gain, 1.0) * min(np.quantile(np.ptp(theirs, axis=1), 0.95) / _GREY_PHOTO, 1.0)
 
@@ -50,11 +51,11 @@ def _tone_curve(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.nd
 def _tint_at(luma: np.ndarray, pixels: np.ndarray) -> np.ndarray:
     """[G, 3]: the usual chroma of those of the [P, 3] pixels that are about as bright as each of [G]."""
     pixels = pixels[:: len(pixels) // 20_000 + 1]
-    theirs = pixels @ LUMA
+    theirs = pixels @ LUMA_64
     chroma = pixels - theirs[:, None]
     weights = np.exp(-0.5 * (np.subtract.outer(_TONES, theirs) / _TINT_WIDTH) ** 2)
     weights /= 1 + (np.ptp(chroma, axis=1) / _GREYISH) ** 2
     tints = weights @ chroma / weights.sum(axis=1, keepdims=True)
     greenness = (tints @ (-0.5, 1, -0.5)).clip(min=0)  # comes from plants, not from the light
-    tints -= greenness[:, None] * (np.eye(3)[1] - LUMA[1])
+    tints -= greenness[:, None] * (np.eye(3)[1] - LUMA_64[1])
     return np.column_stack([np.interp(luma, _TONES, channel) for channel in tints.T])

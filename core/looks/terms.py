@@ -13,7 +13,8 @@ from scipy.linalg import block_diag
 from torch import Tensor
 
 from ...kernels.rasterize.inputs import Splats
-from ..scene.colours import LUMA, base_colours, luma_of
+from ..colour import LUMA_64
+from ..scene.colours import base_colours, luma_of
 from ..scene.layout import Layout
 from ..scene.looks import with_look
 from .sky import Sky, ramp
@@ -92,7 +93,7 @@ def _in_any_colour(between_terms: np.ndarray | float) -> np.ndarray:
 
 def _matrix_prior() -> np.ndarray:
     """[9, 9]: contrast is freest, then saturation and white balance; channels hardly mix otherwise."""
-    contrast, saturation = np.eye(3), np.eye(3) - LUMA[:, None]
+    contrast, saturation = np.eye(3), np.eye(3) - LUMA_64[:, None]
     balance = [_BALANCE * np.diag(channel) for channel in np.eye(3)]
     directions = np.array([_CONTRAST * contrast, _SATURATION * saturation, *balance]).reshape(-1, 9)
     return directions.T @ directions + _MIXING**2 * np.eye(9)

@@ -29,8 +29,8 @@ class Overlap:
     extent: float  # the share of one photo that was found in the other
 
     def swapped(self) -> "Overlap":
-        per_photo = (values[::-1] for values in (self.xy, self.rgb, self.contrast, self.clipped))
-        return Overlap(self.pair[::-1], *per_photo, self.weight, self.extent)
+        xy, rgb, contrast, clipped = (both[::-1] for both in (self.xy, self.rgb, self.contrast, self.clipped))
+        return Overlap(self.pair[::-1], xy, rgb, contrast, clipped, self.weight, self.extent)
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from itertools import product
 
 import numpy as np
 
+from ..colour import LUMA
 from ..grids.interpolation import hats
 from .architecture import Architecture
-from .patches import CUES, LUMA, Candidates, patch_centres
+from .patches import CUES, Candidates, patch_centres
 
 QUANTILES = 12
 POOLED_SAMPLES = 2 * QUANTILES + 6  # by brightness, channel by channel, and the ends of the colours' axes

@@ -10,9 +10,9 @@ from functools import cache
 import cv2
 import numpy as np
 
+from ..colour import LUMA
 from .architecture import Architecture
 
-LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 CUES = 9
 ZOOMS = ((1.0, 1), (0.7, 1), (1.4, 2))  # of the reference, each with the step between its candidates
 CELL_SPACING = 3  # between a descriptor's 3 x 3 cells, in its lattice of 2 x 2 pixels

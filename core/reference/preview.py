@@ -3,6 +3,7 @@
 import cv2
 import numpy as np
 
+from ..photos.orientation import upright
 from ..photos.thumbnail import Thumbnail
 
 LONG_SIDE = 384
@@ -21,14 +22,3 @@ def make_preview(thumbnail: Thumbnail) -> Thumbnail:
     if not valid.all():
         rgb[~valid] = cv2.mean(rgb, valid.astype(np.uint8))[:3]
     return Thumbnail(upright(rgb, thumbnail.orientation), upright(valid, thumbnail.orientation))
-
-
-def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """[h, w, ...] as a viewer shows it, given its EXIF orientation."""
-    if orientation >= 5:
-        pixels = pixels.swapaxes(0, 1)
-    if orientation in (2, 3, 6, 7):
-        pixels = pixels[:, ::-1]
-    if orientation in (3, 4, 7, 8):
-        pixels = pixels[::-1]
-    return np.ascontiguousarray(pixels)

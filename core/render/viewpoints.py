@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ...kernels.rasterize.inputs import Camera
-from ..collection.finding import _matches
+from ..collection.finding import matches_glob
 from ..collection.pairing import pair_names
 from ..collection.walking import portable_name
 from ..errors import InputError
@@ -80,8 +80,10 @@ def gather_viewpoints(scene: Scene, model: Path | None, exclude: Sequence[str]) 
         model, reconstruction, notes = find_model(model)
         given = viewpoints_of(reconstruction, model, scene.shift)
     offered = given or own
-    notes += [f"--exclude {g}: matches no image" for g in exclude if not any(_matches(n, g) for n in offered)]
-    chosen = {name: view for name, view in offered.items() if not any(_matches(name, g) for g in exclude)}
+    notes += [
+        f"--exclude {g}: matches no image" for g in exclude if not any(matches_glob(n, g) for n in offered)
+    ]
+    chosen = {name: view for name, view in offered.items() if not any(matches_glob(name, g) for g in exclude)}
     if offered and not chosen:
         raise InputError(
             f"{model or 'the scene'}: --exclude leaves none of its {count(len(offered), 'image')}"

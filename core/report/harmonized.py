@@ -10,9 +10,9 @@ from ...kernels.slicing.arrays import apply_grid
 from ..collection.finding import Collection, Entry, Failure
 from ..errors import InputError
 from ..grids.store import GridStore
+from ..photos.orientation import upright
 from ..photos.reading import read_header
 from ..photos.thumbnail import read_thumbnail
-from ..reference.preview import upright
 from ..resources import MAX_PHOTOS_IN_FLIGHT, MemoryBudget, working_memory
 from ..workers import Workers
 from .findings import OUTSIDER, Findings

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..photos.orientation import upright
 from ..photos.thumbnail import read_thumbnail
-from ..reference.preview import upright
 from ..wording import count
 from .findings import PhotoScores
 from .pictures import Picture, embed, in_srgb, side_for

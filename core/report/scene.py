@@ -10,10 +10,10 @@ import pycolmap
 
 from ..collection.finding import Collection, Entry
 from ..errors import InputError
+from ..photos.orientation import upright
 from ..photos.reading import read_header, read_photo
 from ..photos.thumbnail import Thumbnail, read_thumbnail
 from ..poses.undistortion import Undistortion
-from ..reference.preview import upright
 from ..render.drawing import draw
 from ..resources import MAX_PHOTOS_IN_FLIGHT, MemoryBudget, working_memory
 from ..scene.store import MASKS, read_scene

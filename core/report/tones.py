@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from ..colour import LUMINANCE_64
+
 CHART_WIDTH, CHART_HEIGHT = 1000, 96
 _AXES = (("Exposure", "darker", "brighter"), ("Warmth", "bluer", "redder"), ("Tint", "magenta", "greener"))
 _SMALLEST_RANGES = (0.5, 0.25, 0.25)  # so that a steady set looks steady
 _ROOT_OF_LIGHT = (np.arange(256, dtype=np.float32) / 255) ** 1.1
-_LUMINANCE = np.array([0.2126, 0.7152, 0.0722])
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def measure_tone(rgb: np.ndarray, valid: np.ndarray | None) -> Tone:
     red, green, blue = np.log2(levels)
     brightest = np.maximum(np.maximum(rgb[..., 0], rgb[..., 1]), rgb[..., 2])
     clipped = cv2.mean(((brightest >= 254) | (brightest <= 1)).view(np.uint8), mask)[0]
-    return Tone(np.array([np.log2(_LUMINANCE @ levels), red - blue, green - (red + blue) / 2]), clipped)
+    return Tone(np.array([np.log2(LUMINANCE_64 @ levels), red - blue, green - (red + blue) / 2]), clipped)
 
 
 def tone_charts(before: np.ndarray, after: np.ndarray) -> list[Chart]:

@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..errors import Chroma3dError, InputError
-from ..output.atomic import atomic_file, remove_safetensors_leftovers
+from ..errors import InputError
+from ..output.atomic import remove_safetensors_leftovers
+from ..output.tensors import write_tensors
 
 _FORMAT, _VERSION = "chroma3d-checkpoint", "1"
 
@@ -47,12 +47,7 @@ class Checkpoint:
             return None
 
     def save(self, state: Mapping[str, torch.Tensor], views: str) -> None:
-        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
-        with atomic_file(self.path) as staged:
-            try:
-                safetensors.torch.save_file(tensors, staged, self._label() | {"views": views})
-            except SafetensorError as error:
-                raise Chroma3dError(f"{self.path}: {error}") from error
+        write_tensors(self.path, state, self._label() | {"views": views})
 
     def discard(self) -> None:
         """Remove the state if it is this job's, whose scene is written."""

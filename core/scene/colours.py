@@ -6,8 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from ...kernels.rasterize.inputs import SH_DC, Splats
-
-LUMA = np.array([0.299, 0.587, 0.114])
+from ..colour import LUMA_64
 
 
 def base_colours(splats: Splats) -> Tensor:
@@ -29,4 +28,4 @@ def with_colours(splats: Splats, colours: Tensor) -> Splats:
 
 
 def luma_of(colours: Tensor) -> Tensor:
-    return colours @ colours.new_tensor(LUMA)
+    return colours @ colours.new_tensor(LUMA_64)

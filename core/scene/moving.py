@@ -7,7 +7,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from ...kernels.rasterize.inputs import Camera, Splats
-from ...kernels.rasterize.twin import _harmonics
+from ...kernels.rasterize.twin import harmonics
 from .layout import Layout
 
 _ANTICLOCKWISE = torch.tensor([[0.0, 1, 0, 0], [-1, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
@@ -89,4 +89,4 @@ def _harmonic_turn(rotation: np.ndarray) -> torch.Tensor:
     directions = torch.randn(64, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     directions = torch.nn.functional.normalize(directions)
     turned = directions @ torch.from_numpy(rotation).double().T
-    return torch.linalg.lstsq(_harmonics(turned), _harmonics(directions)).solution.float()
+    return torch.linalg.lstsq(harmonics(turned), harmonics(directions)).solution.float()

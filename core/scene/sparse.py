@@ -1,13 +1,12 @@
 """A scene's cameras as a COLMAP model, for other tools."""
 
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 
 import pycolmap
 import torch
 
 from ...kernels.rasterize.inputs import Camera, Splats
+from ..colmap.model import encode_model
 from .colours import colour_bytes
 
 _MOST_POINTS = 10_000
@@ -37,6 +36,4 @@ def encode_sparse(cameras: Mapping[str, Camera], splats: Splats) -> dict[str, by
     sample = splats.map(lambda rows: rows[solid[:: len(solid) // _MOST_POINTS + 1]])
     for position, colour in zip(sample.means.double().numpy(), colour_bytes(sample), strict=True):
         model.add_point3D(position, pycolmap.Track(), colour)
-    with tempfile.TemporaryDirectory() as scratch:
-        model.write_binary(scratch)
-        return {path.name: path.read_bytes() for path in sorted(Path(scratch).iterdir())}
+    return encode_model(model)

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from ..harmonize.response import decode
+from ..colour import LUMINANCE, to_linear
 from ..matching.overlap import Overlap
 
 NOTICEABLE = 3.0  # a steady camera's photos stay below this, unless the scene is glossy
 _SEQUENCE = 0.75  # the share of photos that must overlap the next, for their order to be a sequence
-_LUMINANCE = np.array([0.2126, 0.7152, 0.0722], np.float32)
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def _gap(overlap: Overlap) -> _Gap:
     sizes = [np.linalg.norm(np.median(change[groups == group], axis=0)) for group in np.unique(groups)]
     return _Gap(
         difference=float(np.average(sizes, weights=np.unique_counts(groups).counts)),
-        stops=float(np.median(np.diff(np.log2(decode(rgb) @ _LUMINANCE + 1e-4), axis=0))),
+        stops=float(np.median(np.diff(np.log2(to_linear(rgb) @ LUMINANCE + 1e-4), axis=0))),
         shift=float(np.linalg.norm(np.median(change, axis=0))),
         weight=overlap.extent + 1e-6,
     )

@@ -8,9 +8,9 @@ import numpy as np
 from ..collection.finding import Collection, Entry
 from ..collection.pairing import pair_names, same_shape
 from ..errors import InputError
+from ..photos.orientation import upright
 from ..photos.reading import read_header
 from ..photos.thumbnail import Thumbnail, read_thumbnail
-from ..reference.preview import upright
 from ..wording import count, first_few
 from .metrics import SSIM_WINDOW, can_score
 

@@ -8,17 +8,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ..collection.walking import is_junk
-from ..errors import Chroma3dError, InputError
+from ..errors import InputError
 from ..manifests import read_versioned
-from ..output.atomic import STAGING_PREFIX, atomic_file, write_atomically
+from ..output.atomic import STAGING_PREFIX, write_atomically
 from ..output.guard import lies_within
+from ..output.tensors import write_tensors
 from ..wording import first_few
 
 MANIFEST, CHECKPOINT, WEIGHTS, LOGS = "run.json", "checkpoint.safetensors", "network.safetensors", "logs"
@@ -78,12 +78,7 @@ def claim_run(folder: Path, job: dict[str, Any], *, overwrite: bool) -> Iterator
 
 
 def save_checkpoint(folder: Path, state: Mapping[str, Tensor]) -> None:
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
-    with atomic_file(folder / CHECKPOINT) as staged:
-        try:
-            safetensors.torch.save_file(tensors, staged, _CHECKPOINT_LABEL)
-        except SafetensorError as error:
-            raise Chroma3dError(f"{folder / CHECKPOINT}: {error}") from error
+    write_tensors(folder / CHECKPOINT, state, _CHECKPOINT_LABEL)
 
 
 def load_checkpoint(folder: Path, restore: Callable[[Mapping[str, Tensor]], None]) -> None:

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 from av.video.reformatter import ColorPrimaries, Colorspace, ColorTrc, Interpolation
 
+from ..colour import to_encoded, to_linear
 from ..photos.photo import Photo
 
 _UNSPECIFIED = 2  # of a frame's matrix
@@ -74,8 +75,7 @@ def _in_srgb(rgb: np.ndarray, frame: av.VideoFrame, dtype: type[np.uint8 | np.ui
         peak = np.maximum(np.maximum(light[..., 0], light[..., 1]), np.maximum(light[..., 2], _KNEE))
         excess = peak - _KNEE
         light *= (1 - excess**2 / (excess + 1 - _KNEE) / peak)[..., None]  # all channels alike, to keep hues
-    light = light.clip(0, 1)
-    encoded = np.where(light < 0.0031308, 12.92 * light, 1.055 * cv2.pow(light, 1 / 2.4) - 0.055)
+    encoded = to_encoded(light.clip(0, 1), cv2.pow)
     return (encoded * np.iinfo(dtype).max).round().astype(dtype)
 
 
@@ -91,5 +91,5 @@ def _light(transfer: int) -> np.ndarray:
         ratio = np.maximum(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)
         light = 10000 * ratio ** (1 / 0.1593017578125) / _WHITE_NITS
     else:
-        light = np.where(level < 0.04045, level / 12.92, ((level + 0.055) / 1.055) ** 2.4)
+        light = to_linear(level)
     return light.astype(np.float32)

@@ -8,7 +8,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from ...kernels.rasterize.inputs import Camera, Splats
-from ...kernels.rasterize.twin import _rotations, colours
+from ...kernels.rasterize.twin import colours, rotation_matrices
 from ..scene.colours import to_bytes
 from ..scene.layout import Layout, poses_of, upright_turns
 from ..scene.moving import Move, drawn_in
@@ -50,7 +50,7 @@ class Stage:
         splats = _with_finer_sky(splats.map(torch.Tensor.cpu), self._layout)
         staged = drawn_in(self._move.splats(splats), np.zeros(3), radius)
         deviations = staged.log_scales.exp().clamp(max=_LARGEST_DEVIATION)
-        axes = _rotations(staged.quats_wxyz).nan_to_num() * deviations[:, None]
+        axes = rotation_matrices(staged.quats_wxyz).nan_to_num() * deviations[:, None]
         return {
             "centers": staged.means.numpy(),
             "covariances": (axes @ axes.mT).numpy(),
@@ -97,7 +97,7 @@ def _with_finer_sky(splats: Splats, layout: Layout) -> Splats:
     split = is_broad & (away > _BACKDROP * layout.size()) & (splats.opacity_logits > 1)
     split &= split.cumsum(dim=0) <= _MOST_SPLIT
     sky = splats.map(lambda rows: rows[split])
-    axes = _rotations(sky.quats_wxyz).nan_to_num() * sky.log_scales.exp()[:, None]
+    axes = rotation_matrices(sky.quats_wxyz).nan_to_num() * sky.log_scales.exp()[:, None]
     longest = axes.gather(2, sky.log_scales.topk(2).indices[:, None].expand(-1, 3, -1))
     steps = 0.55 * torch.cartesian_prod(*[torch.tensor([-1.0, 0, 1])] * 2)
     finer = splats.map(lambda rows: torch.cat([rows[split].repeat_interleave(9, dim=0), rows[~split]]))

@@ -56,13 +56,13 @@ def project(splats: Splats, camera: Camera) -> tuple[Tensor, Tensor, Tensor]:
     clamped = slopes.clamp((-margin - centre) / focal, (size + margin - centre) / focal)
     identity = torch.eye(2).to(rotation).expand(len(splats), 2, 2)
     jacobians = torch.cat([identity, -clamped[..., None]], dim=2) * (focal / depths[:, None])[..., None]
-    axes = jacobians @ rotation @ _rotations(splats.quats_wxyz) * splats.log_scales.exp()[:, None]
+    axes = jacobians @ rotation @ rotation_matrices(splats.quats_wxyz) * splats.log_scales.exp()[:, None]
     return slopes * focal + centre, axes @ axes.mT + BLUR * identity, depths
 
 
 def colours(splats: Splats, camera: Camera, sh_degree: int | None = None) -> Tensor:  # [G, 3]
     rest = splats.sh_rest if sh_degree is None else splats.sh_rest[:, : (sh_degree + 1) ** 2 - 1]
-    basis = _harmonics(torch.nn.functional.normalize(splats.means - camera.centre(), dim=1))
+    basis = harmonics(torch.nn.functional.normalize(splats.means - camera.centre(), dim=1))
     return (0.5 + SH_DC * splats.sh_dc + (basis[:, : rest.shape[1], None] * rest).sum(dim=1)).clamp(min=0)
 
 
@@ -79,7 +79,7 @@ def blending_weights(
     return alphas * after / (1 - alphas) * (after > MIN_TRANSMITTANCE)
 
 
-def _rotations(quats_wxyz: Tensor) -> Tensor:  # [G, 4] -> [G, 3, 3]
+def rotation_matrices(quats_wxyz: Tensor) -> Tensor:  # [G, 4] -> [G, 3, 3]
     w, x, y, z = (quats_wxyz / quats_wxyz.norm(dim=1, keepdim=True)).unbind(1)
     rows = [
         [1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)],
@@ -89,7 +89,7 @@ def _rotations(quats_wxyz: Tensor) -> Tensor:  # [G, 4] -> [G, 3, 3]
     return torch.stack([torch.stack(row, dim=1) for row in rows], dim=1)
 
 
-def _harmonics(directions: Tensor) -> Tensor:  # [G, 3] -> [G, 15], of degrees 1 to 3
+def harmonics(directions: Tensor) -> Tensor:  # [G, 3] -> [G, 15], of degrees 1 to 3
     x, y, z = directions.unbind(1)
     terms = [  # each with the square of its normalizing factor, times pi
         (3 / 4, -y),

@@ -17,6 +17,17 @@ atexit.register(lambda: print(*sys.modules))
 main()
 """
 
+INTERRUPT_AN_IMPORT = """
+import sys
+
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == "typer":
+        raise {error}
+
+sys.addaudithook(interrupt)
+from chroma3d.cli.{program} import main
+"""
+
 
 def imports_of(*arguments, program="chroma"):
     command = [sys.executable, "-c", LIST_IMPORTS.format(program=program), *map(str, arguments)]
@@ -74,3 +85,18 @@ def test_a_bad_value_names_its_option(option):
 def test_a_message_is_one_line_of_plain_text(capsys):
     console.error("[red]two\nlines[/red].jpg: damaged")
     assert capsys.readouterr().err == "error: [red]two\\nlines[/red].jpg: damaged\n"
+
+
+@pytest.mark.parametrize(
+    ("program", "error", "quiet"),
+    [
+        ("chroma", "KeyboardInterrupt", True),
+        ("wild3r", "ImportError from KeyboardInterrupt()", True),
+        ("chroma", "ImportError", False),
+    ],
+)
+def test_ctrl_c_during_start_up_gives_one_line_and_a_fault_its_traceback(program, error, quiet):
+    command = [sys.executable, "-c", INTERRUPT_AN_IMPORT.format(program=program, error=error)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert result.stderr == "error: interrupted\n" if quiet else "Traceback" in result.stderr

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pycolmap
 import pytest
 import torch
 from chroma3d.cli.wild3r import app
@@ -163,3 +164,14 @@ def test_evaluate_scores_the_network_with_its_own_test_poses(tmp_path, weights):
     assert "feedforward on the" in scored["protocol"] and "paper test poses" in scored["protocol"]
     (row,) = scored["rows"]
     assert list(row["photos"]) == [NAMES[1]] and row["scores"]["psnr"] > 10
+
+
+def test_a_panorama_is_refused_before_the_networks_pass(tmp_path, weights, monkeypatch):
+    root = write_workspace(tmp_path / "square", SHOTS)
+    model = pycolmap.Reconstruction(root / "sparse/0")
+    lens = model.find_image_with_name(NAMES[0]).camera
+    lens.model, lens.params = pycolmap.CameraModelId.EQUIRECTANGULAR, [160, 120]
+    model.write(root / "sparse/0")
+    monkeypatch.delattr(photos, "infer_scene")
+    message = passed(root, "--weights", weights, "--quiet", expect=2)
+    assert f"{root / 'images' / NAMES[0]}: its camera is a panorama (EQUIRECTANGULAR)" in message

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from ...harmonize.response import LUMA
+from ...colour import LUMA
 
 JPEG_CHANCE, JPEG_QUALITY = 0.3, (50, 100)
 NOISE_CHANCE, MAX_NOISE = 0.3, 0.03

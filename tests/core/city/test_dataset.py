@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from chroma3d.core.city.dataset import SKY, encode_mask, read_city
+from chroma3d.core.city.dataset import SKY, CityManifest, encode_mask, read_city
+from chroma3d.core.city.folder import claim_city
 from chroma3d.core.errors import InputError
 from cities import write_city
+from faults import killed_at, litter_in
 
 STORED = Path(__file__).parent / "version-1"
 
@@ -66,3 +68,12 @@ def test_a_damaged_file_is_named(tmp_path, name, damage):
         path.write_bytes(content[damage])
     with pytest.raises(InputError, match=path.name):
         scene.clean(0, 0), scene.depth(0)
+
+
+def test_a_claim_removes_what_a_killed_one_left(tmp_path):
+    manifest = CityManifest.model_validate_json((STORED / "city.json").read_bytes())
+    with killed_at("city.json"):
+        claim_city(tmp_path, manifest, overwrite=False)
+    assert len(litter_in(tmp_path)) == 1
+    claim_city(tmp_path, manifest, overwrite=False)
+    assert litter_in(tmp_path) == []

@@ -11,6 +11,7 @@ from chroma3d.core.city.denoising import Denoiser
 from chroma3d.core.city.models import Library, kind_of, read_model
 from chroma3d.core.city.shapes import Model, Paint
 from chroma3d.core.city.tracer import Meshes, Stage, start_mitsuba
+from chroma3d.core.colour import LUMINANCE
 from PIL import Image
 
 pytest.importorskip("mitsuba")
@@ -66,7 +67,7 @@ def test_an_hdri_gives_its_sun_where_its_sky_shows_it():
     hdri[5, 7] = 500
     light = skies.captured_light(np.random.default_rng(0), "a.hdr", hdri, 16)
     solid_angles = np.sin((np.arange(16)[:, None] + 0.5) * np.pi / 16) * (np.pi / 16) ** 2
-    in_sky, in_sun = (light.sky @ skies.LUMINANCE * solid_angles).sum(), light.sun @ skies.LUMINANCE
+    in_sky, in_sun = (light.sky @ LUMINANCE * solid_angles).sum(), light.sun @ LUMINANCE
     assert in_sun > in_sky and in_sun + in_sky == pytest.approx(4 * np.pi, rel=1e-3)
     right = np.cross(light.to_sun, (0, 1, 0))
     at_the_sun = Shot(

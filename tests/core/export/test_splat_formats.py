@@ -15,7 +15,7 @@ from chroma3d.core.render.drawing import draw
 from chroma3d.core.scene.layout import Layout
 from chroma3d.core.scene.moving import Move
 from chroma3d.core.scene.ply import read_ply
-from chroma3d.kernels.rasterize.twin import _rotations
+from chroma3d.kernels.rasterize.twin import rotation_matrices
 from exporting import read_spz
 from rendering import dots, psnr
 from splat_scenes import facing_camera, random_scene
@@ -29,7 +29,7 @@ def test_spz_agrees_with_niantics_writer():
     theirs = read_spz((SAMPLE / "by-niantic.spz").read_bytes())
     for name in ("means", "log_scales", "opacity_logits", "sh_dc"):
         assert getattr(ours, name).equal(getattr(theirs, name)), name
-    turn = _rotations(ours.quats_wxyz).mT @ _rotations(theirs.quats_wxyz)
+    turn = rotation_matrices(ours.quats_wxyz).mT @ rotation_matrices(theirs.quats_wxyz)
     assert (turn.abs() - torch.eye(3)).abs().max() < 1e-4  # an ellipsoid's axes have no sign
     assert (ours.sh_rest - theirs.sh_rest).abs().max() <= 9 / 128  # theirs are in steps of 16 / 128
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from chroma3d.core.colour import LUMA
 from chroma3d.core.harmonize.bake import WIDTH, bake_grid
 from chroma3d.core.harmonize.highlights import lift_highlights
-from chroma3d.core.harmonize.response import LUMA
 from chroma3d.kernels.slicing.arrays import apply_grid
 
 COLOURS = np.random.default_rng(0).random((3, 400), np.float32)

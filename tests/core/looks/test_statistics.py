@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
+from chroma3d.core.colour import LUMA_64
 from chroma3d.core.looks.statistics import with_statistics_of
 from chroma3d.core.photos.thumbnail import Thumbnail
 from chroma3d.core.render.drawing import draw
-from chroma3d.core.scene.colours import LUMA
 from rendering import psnr, square_scene
 
 CAMERA = square_scene().cameras["view-01.jpg"]
@@ -18,7 +18,7 @@ def shown_after(change):
 
 @pytest.mark.parametrize(
     "change",
-    [lambda rgb: rgb, lambda rgb: rgb * (0.5, 0.42, 0.35), lambda rgb: rgb @ np.outer(LUMA, np.ones(3))],
+    [lambda rgb: rgb, lambda rgb: rgb * (0.5, 0.42, 0.35), lambda rgb: rgb @ np.outer(LUMA_64, np.ones(3))],
     ids=["none", "dim and warm", "grey"],
 )
 def test_an_overall_change_is_followed(change):

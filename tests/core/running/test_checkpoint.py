@@ -47,3 +47,8 @@ def test_only_its_own_job_discards_it(saved):
     assert saved.load("views")
     saved.discard()
     assert not saved.path.exists()
+
+
+def test_whoever_may_read_other_new_files_may_read_it(saved, tmp_path):
+    (tmp_path / "other").touch()
+    assert saved.path.stat().st_mode == (tmp_path / "other").stat().st_mode
