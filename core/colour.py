@@ -11,12 +11,17 @@ LUMA, LUMINANCE = LUMA_64.astype(np.float32), LUMINANCE_64.astype(np.float32)
 _ENCODED_KNEE, _LINEAR_KNEE = 0.04045, 0.0031308  # below them the curve is a straight line
 
 
+def _power(positive: np.ndarray, exponent: float) -> np.ndarray:
+    """Without AVX-512, numpy vectorizes `exp` and `log` but not `**`."""
+    return np.exp(exponent * np.log(positive))
+
+
 def to_linear(encoded: np.ndarray) -> np.ndarray:
-    curved = ((np.maximum(encoded, _ENCODED_KNEE) + 0.055) / 1.055) ** 2.4
+    curved = _power((np.maximum(encoded, _ENCODED_KNEE) + 0.055) / 1.055, 2.4)
     return np.where(encoded > _ENCODED_KNEE, curved, encoded / 12.92)
 
 
-def to_encoded(linear: np.ndarray, power: Callable[[np.ndarray, float], np.ndarray] = np.power) -> np.ndarray:
+def to_encoded(linear: np.ndarray, power: Callable[[np.ndarray, float], np.ndarray] = _power) -> np.ndarray:
     """Whole pictures may bring a quicker `power`, such as OpenCV's."""
     curved = 1.055 * power(np.maximum(linear, _LINEAR_KNEE), 1 / 2.4) - 0.055
     return np.where(linear > _LINEAR_KNEE, curved, linear * 12.92)
@@ -24,4 +29,4 @@ def to_encoded(linear: np.ndarray, power: Callable[[np.ndarray, float], np.ndarr
 
 def encoding_slope(linear: np.ndarray) -> np.ndarray:
     """The derivative of `to_encoded`'s curved part, held constant below it."""
-    return 1.055 / 2.4 * np.maximum(linear, _LINEAR_KNEE) ** (1 / 2.4 - 1)
+    return 1.055 / 2.4 * _power(np.maximum(linear, _LINEAR_KNEE), 1 / 2.4 - 1)

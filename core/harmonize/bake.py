@@ -4,6 +4,7 @@ S counts colours, and V the grid's columns of vertices.
 """
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
@@ -44,9 +45,10 @@ def bake_grid(mapping: Mapping, colours: np.ndarray, columns: int = WIDTH) -> np
     weights = np.concatenate([np.ones(colours.shape[1]), np.full(spare.shape[1], SPARE_WEIGHT)])
     mapped = neutralize_highlights(palette, mapping(palette, lattice(columns, columns).T[..., None]))
     design = design_matrix(palette)
-    fit = np.linalg.solve((design * weights) @ design.T + 1e-6 * np.eye(len(design)), design * weights)
+    fit = np.linalg.inv((design * weights) @ design.T + 1e-6 * np.eye(len(design))) @ (design * weights)
     # Output is clamped anyway, and following a curve far past the clamp would cost accuracy before it.
-    change = as_grid((mapped.clip(-0.05, 1.05) - palette) @ fit.T, columns)
+    wanted = (mapped.clip(-0.05, 1.05) - palette).reshape(-1, palette.shape[1])
+    change = as_grid(wanted @ fit.T.astype(np.float32), columns)
     return _with_tones_in_order(identity_grid(columns) + change)
 
 
@@ -74,6 +76,7 @@ def _with_tones_in_order(grid: np.ndarray) -> np.ndarray:
     return matrices.reshape(grid.shape)
 
 
+@cache
 def _spare_colours() -> np.ndarray:
     """[3, S] greys and muted hues of every brightness, for what a sample of a thumbnail misses."""
     greys = np.linspace(0, 1, 2 * DEPTH - 1)[:, None, None]

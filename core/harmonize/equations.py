@@ -11,29 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..colour import LUMA
-from ..matching.overlap import Overlap
+from ..matching.overlap import Overlap, OverlapStack, stack_overlaps
 from .light import modes_at
 from .response import COUNT, Response
 
-PAIRS_PER_BATCH = 8  # enough for numpy to release the GIL, few enough to stay in the cache
+SAMPLES_PER_BATCH = 3072  # enough for numpy to release the GIL, few enough to stay in the cache
 NOISE_FLOOR = 0.002  # of a patch's colour, in 0..1
 CONTRAST_SCALE = 0.1  # a patch with this contrast is twice as uncertain as a plain one
 INDEPENDENT_SAMPLES = 60  # errors are correlated: all the samples of a full overlap are worth about this many
 OUTLIER_SCALE = 5.0  # the squared, whitened residual that halves a sample's weight
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """P overlaps, stacked. The fields are those of `Overlap`."""
-
-    pairs: np.ndarray  # [P, 2]
-    xy: np.ndarray
-    rgb: np.ndarray
-    contrast: np.ndarray
-    clipped: np.ndarray
-    weight: np.ndarray
-    extent: np.ndarray
-    in_colour: np.ndarray  # [P] bool: False if either photo is black and white
 
 
 @dataclass(frozen=True)
@@ -44,22 +30,13 @@ class Equations:
     gradient: np.ndarray  # [P, 2 K]
 
 
-def batch_evidence(overlaps: Sequence[Overlap], in_colour: np.ndarray) -> list[Evidence]:
-    """`in_colour` is [N] bool, one per photo."""
-
-    def stack(batch: Sequence[Overlap]) -> Evidence:
-        pairs = np.array([overlap.pair for overlap in batch])
-        names = ("xy", "rgb", "contrast", "clipped", "weight", "extent")
-        arrays = {name: np.array([getattr(overlap, name) for overlap in batch], np.float32) for name in names}
-        return Evidence(pairs, **arrays, in_colour=in_colour[pairs].all(axis=1))
-
-    return [
-        stack(overlaps[start : start + PAIRS_PER_BATCH]) for start in range(0, len(overlaps), PAIRS_PER_BATCH)
-    ]
+def batch_evidence(overlaps: Sequence[Overlap]) -> list[OverlapStack]:
+    size = max(SAMPLES_PER_BATCH // len(overlaps[0].weight), 1)
+    return [stack_overlaps(overlaps[start : start + size]) for start in range(0, len(overlaps), size)]
 
 
-def linearize(evidence: Evidence, parameters: np.ndarray, count: int) -> Equations:
-    """The equations for each photo's first `count` parameters."""
+def linearize(evidence: OverlapStack, parameters: np.ndarray, in_colour: np.ndarray, count: int) -> Equations:
+    """The equations for each photo's first `count` parameters. `in_colour` is [N] bool."""
     response = Response.of(parameters[evidence.pairs], modes_at(evidence.xy) if count == COUNT else None)
     shared = response.to_shared(evidence.rgb)  # [P, 2, 3, S]
     residual = shared[:, 0] - shared[:, 1]
@@ -71,7 +48,7 @@ def linearize(evidence: Evidence, parameters: np.ndarray, count: int) -> Equatio
     texture = ((evidence.contrast * amplified / CONTRAST_SCALE) ** 2).mean(axis=1, keepdims=True)
     precision = evidence.weight[:, None] / (doubt.sum(axis=1) / 4 + texture)
 
-    whitening = _whitening(residual, precision, evidence.in_colour)
+    whitening = _whitening(residual, precision, in_colour[evidence.pairs].all(axis=1))
     whitened = (whitening * residual[:, None]).sum(axis=2)
     worth = INDEPENDENT_SAMPLES * np.sqrt(evidence.extent[:, None]) / residual.shape[-1]
     robust = np.sqrt(worth / (1 + (whitened**2).sum(axis=1) / OUTLIER_SCALE))  # Cauchy's weights
@@ -97,8 +74,8 @@ def _whitening(residual: np.ndarray, precision: np.ndarray, in_colour: np.ndarra
     hue_error = (precision * (residual - brightness[:, None]) ** 2).sum(axis=1) / 2
     counted = total > 0.05 * total.max(axis=1, keepdims=True)
     # 0.45 and 0.69 are the medians of a mean of one and of two squared normal variables.
-    brightness_variance = _median(brightness**2 * total / 3, counted) / 0.45 + NOISE_FLOOR**2
-    hue_variance = _median(hue_error, counted) / 0.69 + NOISE_FLOOR**2 + 0.2 * brightness_variance
+    brightness_variance = row_medians(brightness**2 * total / 3, counted) / 0.45 + NOISE_FLOOR**2
+    hue_variance = row_medians(hue_error, counted) / 0.69 + NOISE_FLOOR**2 + 0.2 * brightness_variance
 
     along_grey = 1 - 1 / np.sqrt(1 + 3 * brightness_variance / hue_variance)
     shares = along_grey[:, None, None] * precision / total[:, None]
@@ -110,7 +87,7 @@ def _whitening(residual: np.ndarray, precision: np.ndarray, in_colour: np.ndarra
     return matrices
 
 
-def _median(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
+def row_medians(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
     """[P]: the median of each row's counted values."""
     ordered = np.sort(np.where(counted, values, np.inf), axis=1)
     return ordered[np.arange(len(values)), counted.sum(axis=1) // 2]

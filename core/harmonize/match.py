@@ -64,10 +64,12 @@ def grids_from_overlaps(
     anchors = [reference if reference in group else _most_typical(group, palettes) for group in members]
     is_anchor = np.isin(np.arange(len(thumbnails)), anchors)
     parameters = solve_responses(overlaps, is_anchor, in_colour, workers)
+    anchor_responses = [Response.of(parameters[anchor]) for anchor in anchors]
 
-    def to_anchor(index: int, rgb: np.ndarray, xy: np.ndarray | None = None) -> np.ndarray:
-        shared = Response.of(parameters[index], None if xy is None else modes_at(xy)).to_shared(rgb)
-        return lift_highlights(rgb, Response.of(parameters[anchors[groups[index]]]).from_shared(shared))
+    def to_anchor(photos: int | np.ndarray, rgb: np.ndarray, xy: np.ndarray | None = None) -> np.ndarray:
+        """For one photo, or an array of photos of one group."""
+        own = Response.of(parameters[photos], None if xy is None else modes_at(xy))
+        return lift_highlights(rgb, own.to_photo(anchor_responses[groups[photos].max()], rgb))
 
     def pooled_colours(group: int) -> np.ndarray:
         few = members[group][:: len(members[group]) // 32 + 1]

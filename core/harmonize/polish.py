@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..colour import LUMA
-from ..matching.overlap import Overlap
-from .equations import CONTRAST_SCALE, INDEPENDENT_SAMPLES, NOISE_FLOOR, OUTLIER_SCALE
+from ..matching.overlap import Overlap, stack_overlaps
+from .equations import CONTRAST_SCALE, INDEPENDENT_SAMPLES, NOISE_FLOOR, OUTLIER_SCALE, row_medians
 from .light import modes_at
 
 MAX_OVERLAPS = 10
@@ -19,7 +19,9 @@ REFERENCE_WORTH = 12  # in other neighbours: its colours are right by definition
 MODES = 24
 NEGLIGIBLE = 0.015  # a smaller polish is mostly gloss and parallax, and fades to none
 
-Solved = Callable[[int, np.ndarray, np.ndarray], np.ndarray]  # a photo, colours and positions to colours
+Solved = Callable[
+    [np.ndarray, np.ndarray, np.ndarray], np.ndarray
+]  # photos, colours and positions to colours
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,12 @@ class Polish:
 
     def __call__(self, rgb: np.ndarray, xy: np.ndarray) -> np.ndarray:
         """Solved colours [..., 3, S] at positions [..., 2, S or 1], polished."""
-        return rgb if self.coefficients is None else rgb + self.coefficients @ _terms(rgb, xy)
+        if self.coefficients is None:
+            return rgb
+        of_colour, tones, places = _factors(rgb, xy)
+        by_colour, by_place = np.hsplit(self.coefficients, [of_colour.shape[-2]])
+        dark, light = (by_place[:, tone::2] @ places * tones[..., tone, None, :] for tone in range(2))
+        return rgb + by_colour @ of_colour + dark + light
 
 
 def fit_polish(photo: int, overlaps: Sequence[Overlap], reference: int, solved: Solved) -> Polish:
@@ -38,14 +45,11 @@ def fit_polish(photo: int, overlaps: Sequence[Overlap], reference: int, solved: 
     ]
     if not best:
         return Polish(None)
-    designs, residuals, weights = zip(
-        *(_samples(photo, each, reference, solved) for each in best), strict=True
-    )
-    design, residual, weight = np.hstack(designs), np.hstack(residuals), np.stack(weights)
+    design, residual, weight = _samples(photo, best, reference, solved)
     coefficients = np.zeros((3, len(design)), np.float32)
     for _ in range(3):  # reweighted as in `equations`: by each overlap's own scale, and against outliers
         error = ((residual - coefficients @ design) ** 2).mean(axis=0).reshape(weight.shape)
-        typical = np.array([[np.median(row[used])] for row, used in zip(error, weight > 0, strict=True)])
+        typical = row_medians(error, weight > 0)[:, None]
         weighted = design * (weight / (typical / 0.45 + NOISE_FLOOR**2 + error / OUTLIER_SCALE)).ravel()
         normal = weighted @ design.T + np.eye(len(design))
         coefficients = np.linalg.solve(normal, weighted @ residual.T).T.astype(np.float32)
@@ -54,38 +58,38 @@ def fit_polish(photo: int, overlaps: Sequence[Overlap], reference: int, solved: 
 
 
 def _samples(
-    photo: int, overlap: Overlap, reference: int, solved: Solved
+    photo: int, overlaps: Sequence[Overlap], reference: int, solved: Solved
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Terms [B, S], the change wanted [3, S] and weights [S]."""
-    own = overlap.pair.index(photo)
-    other = 1 - own
-    mine = solved(photo, overlap.rgb[own], overlap.xy[own])
-    theirs = solved(overlap.pair[other], overlap.rgb[other], overlap.xy[other]).clip(0, 1)
+    """Of P overlaps: terms [B, P S], the change wanted [3, P S] and weights [P, S]."""
+    both = stack_overlaps([each if each.pair[0] == photo else each.swapped() for each in overlaps])
+    mine, theirs = solved(both.pairs, both.rgb, both.xy).swapaxes(0, 1)
+    theirs = theirs.clip(0, 1)
     residual = np.where((theirs > 0.97) & (mine > theirs), 0, theirs - mine)  # both will be white
-    worth = INDEPENDENT_SAMPLES * np.sqrt(overlap.extent) / len(overlap.weight)
-    weight = overlap.weight * worth / (1 + (overlap.contrast**2).mean(axis=0) / CONTRAST_SCALE**2)
+    worth = INDEPENDENT_SAMPLES * np.sqrt(both.extent[:, None]) / both.weight.shape[1]
+    weight = both.weight * worth / (1 + (both.contrast**2).mean(axis=1) / CONTRAST_SCALE**2)
     # The photo's own blown highlights do count: its neighbours show what they should be.
-    weight *= (
-        REFERENCE_WORTH if overlap.pair[other] == reference else 1.001 - overlap.clipped[other].max(axis=0)
+    weight *= np.where(
+        both.pairs[:, 1:] == reference, REFERENCE_WORTH, 1.001 - both.clipped[:, 1].max(axis=1)
     )
-    return _terms(mine, overlap.xy[own]), residual, weight.astype(np.float32)
+    of_colour, tones, places = _factors(np.hstack(mine), np.hstack(both.xy[:, 0]))
+    return np.vstack([of_colour, _products(places, tones)]), np.hstack(residual), weight
 
 
-def _terms(rgb: np.ndarray, xy: np.ndarray) -> np.ndarray:
-    """[..., B, S], scaled so that standard normal coefficients give a plausible polish."""
+def _factors(rgb: np.ndarray, xy: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The terms of colour alone; then two tones and MODES places, whose products are the other terms.
+
+    They are scaled so that standard normal coefficients give a plausible polish.
+    """
     luma = (LUMA @ rgb)[..., None, :]
     shown = luma.clip(0, 1)
     tones = np.exp(-(((luma.clip(0, 1.2) - np.linspace(0, 1.2, 5, dtype=np.float32)[:, None]) / 0.35) ** 2))
     dark_and_light = np.concatenate([1 - shown, shown], axis=-2) * np.sqrt(shown)
-
-    def by_tone(terms: np.ndarray) -> np.ndarray:
-        return (terms[..., None, :] * dark_and_light[..., None, :, :]).reshape(
-            *rgb.shape[:-2], -1, rgb.shape[-1]
-        )
-
     overshoot = (luma - 1).clip(0)
     hues = rgb[..., ::2, :] - rgb[..., 1:2, :]
-    places = modes_at(xy)[..., :MODES, :]
-    return np.concatenate(
-        [0.03 * tones, 0.3 * overshoot, by_tone(0.1 * hues), by_tone(0.05 * places)], axis=-2
-    )
+    of_colour = [0.03 * tones, 0.3 * overshoot, _products(0.1 * hues, dark_and_light)]
+    return np.concatenate(of_colour, axis=-2), dark_and_light, 0.05 * modes_at(xy)[..., :MODES, :]
+
+
+def _products(terms: np.ndarray, tones: np.ndarray) -> np.ndarray:
+    """[..., 2 K, S]: each of K terms times each of two tones."""
+    return (terms[..., None, :] * tones[..., None, :, :]).reshape(*tones.shape[:-2], -1, tones.shape[-1])

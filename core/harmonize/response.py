@@ -68,12 +68,12 @@ class Response:
         return cls(light, gain, mix, flare, slopes, modes)
 
     def to_shared(self, rgb: np.ndarray) -> np.ndarray:
-        curved = _bend(self.light * to_linear(rgb), _SPANS, self.slopes)
-        return to_encoded(self.gain * (self.mix @ curved) + self.flare)
+        return to_encoded(self._to_shared_linear(rgb))
 
-    def from_shared(self, shared: np.ndarray) -> np.ndarray:
-        curved = self._unmixed(to_linear(shared))
-        return to_encoded(_bend(curved, _SPANS * self.slopes, 1 / self.slopes) / self.light)
+    def to_photo(self, other: "Response", rgb: np.ndarray) -> np.ndarray:
+        """The colours that stand in the other photo for the same shared ones."""
+        curved = other._unmixed(self._to_shared_linear(rgb))
+        return to_encoded(_bend(curved, _SPANS * other.slopes, 1 / other.slopes) / other.light)
 
     def jacobian(self, shared: np.ndarray, whitening: np.ndarray, count: int) -> np.ndarray:
         """[..., count, 3, S]: how the first `count` parameters move `whitening @ to_shared(rgb)`.
@@ -109,6 +109,10 @@ class Response:
             result[..., TINT, :, :] = tints.reshape(result[..., TINT, :, :].shape)
         return result[..., :count, :, :]
 
+    def _to_shared_linear(self, rgb: np.ndarray) -> np.ndarray:
+        curved = _bend(self.light * to_linear(rgb), _SPANS, self.slopes)
+        return self.gain * (self.mix @ curved) + self.flare
+
     def _unmixed(self, linear: np.ndarray) -> np.ndarray:
         return np.linalg.inv(self.mix) @ ((linear - self.flare) / self.gain)
 
@@ -116,8 +120,10 @@ class Response:
 def _bend(linear: np.ndarray, spans: np.ndarray, slopes: np.ndarray) -> np.ndarray:
     """The curve whose pieces have these spans and slopes. Outside 0..1 it carries on with a slope of 1."""
     logs = np.log(np.maximum(linear, 0) + _BLACK)
-    pieces = _pieces(logs, spans)
-    change = (slopes - 1)[..., None, :] @ pieces.reshape(*pieces.shape[:-2], -1)
+    zero = np.float32(0)
+    knots = KNOTS[0] + np.insert(np.cumsum(spans, axis=-1), 0, zero, axis=-1)[..., None]
+    turns = np.diff(slopes - 1, prepend=zero, append=zero)[..., None, :]
+    change = turns @ np.maximum(logs.reshape(*logs.shape[:-2], 1, -1), knots) - turns @ knots
     return np.exp(logs + change.reshape(logs.shape)) - _BLACK + np.minimum(linear, 0)
 
 

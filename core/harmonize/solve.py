@@ -5,16 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from ..matching.overlap import Overlap
+from ..matching.overlap import Overlap, OverlapStack
 from ..workers import Workers
 from .blocks import BlockSystem
-from .equations import Evidence, batch_evidence, linearize
+from .equations import batch_evidence, linearize
 from .prior import Prior
 from .response import COUNT, GAIN, GLOBAL_COUNT, SLOPES
 
 # How many of each photo's parameters each Gauss-Newton step frees: gains, curve and matrix, then fields.
 SCHEDULE = [GAIN.stop] * 3 + [GLOBAL_COUNT] * 4 + [COUNT] * 5
 FIELDS_JUDGED_AT = len(SCHEDULE) - 3  # once only: judging again would shrink them again
+ROUGH_SAMPLES = 96  # of an overlap: enough for the steps before that, which only need to get near
 MAX_SLOPE_STEP = 0.7
 
 
@@ -25,11 +26,13 @@ def solve_responses(
     parameters, prior = np.zeros((len(anchors), COUNT)), Prior(anchors, in_colour)
     if not overlaps:
         return parameters
-    evidence = batch_evidence(overlaps, in_colour)
+    evidence = batch_evidence([overlap.thinned(ROUGH_SAMPLES) for overlap in overlaps])
     previous = np.empty((len(anchors), 0))
     with workers.progress(len(SCHEDULE), "Solving") as bar:
         for number, count in enumerate(SCHEDULE):
-            system, gradient = _assemble(evidence, parameters, prior.precision(count), workers)
+            if number == FIELDS_JUDGED_AT:
+                evidence = batch_evidence(overlaps)
+            system, gradient = _assemble(evidence, parameters, in_colour, prior.precision(count), workers)
             step = system.solve(-gradient, GLOBAL_COUNT)
             step /= np.maximum(abs(step[:, SLOPES]).max(axis=1, keepdims=True, initial=0) / MAX_SLOPE_STEP, 1)
             repeated = previous.shape == step.shape
@@ -44,7 +47,11 @@ def solve_responses(
 
 
 def _assemble(
-    evidence: Sequence[Evidence], parameters: np.ndarray, prior_precision: np.ndarray, workers: Workers
+    evidence: Sequence[OverlapStack],
+    parameters: np.ndarray,
+    in_colour: np.ndarray,
+    prior_precision: np.ndarray,
+    workers: Workers,
 ) -> tuple[BlockSystem, np.ndarray]:
     """The normal equations, and their gradient [N, count]."""
     count = prior_precision.shape[1]
@@ -52,7 +59,9 @@ def _assemble(
     system = BlockSystem(prior_precision.copy(), pairs, np.empty((len(pairs), count, count), np.float32))
     gradient = (prior_precision @ parameters[:, :count, None])[..., 0]
     index = 0
-    for equations in workers.map(partial(linearize, parameters=parameters, count=count), evidence):
+    for equations in workers.map(
+        partial(linearize, parameters=parameters, in_colour=in_colour, count=count), evidence
+    ):
         for hessian, slope in zip(equations.hessian, equations.gradient, strict=True):
             system.diagonal[pairs[index]] += hessian[:count, :count], hessian[count:, count:]
             system.couplings[index] = hessian[:count, count:]

@@ -1,6 +1,7 @@
 """From sparse matches to a match for every pixel, so that sky and plain walls count too."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import cv2
 import numpy as np
@@ -106,7 +107,9 @@ def _compare(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndar
     return np.clip((similarity - 0.6) / 0.3, 0, 1), variance / (variance + 4 * PLAIN_VARIANCE)
 
 
+@lru_cache(8)
 def _pixel_grid(shape: tuple[int, ...]) -> np.ndarray:
+    """[h, w, 2], shared between callers."""
     return np.dstack(
         np.meshgrid(np.arange(shape[1], dtype=np.float32), np.arange(shape[0], dtype=np.float32))
     )

@@ -1,5 +1,6 @@
 """What two photos share, boiled down to a few hundred samples of the same surfaces."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -31,6 +32,34 @@ class Overlap:
     def swapped(self) -> "Overlap":
         xy, rgb, contrast, clipped = (both[::-1] for both in (self.xy, self.rgb, self.contrast, self.clipped))
         return Overlap(self.pair[::-1], xy, rgb, contrast, clipped, self.weight, self.extent)
+
+    def thinned(self, count: int) -> "Overlap":
+        """An even choice of `count` samples, of the same mean weight."""
+        used = np.flatnonzero(self.weight)
+        chosen = used[np.arange(count) * len(used) // count]
+        xy, rgb, contrast, clipped, weight = (
+            values[..., chosen] for values in (self.xy, self.rgb, self.contrast, self.clipped, self.weight)
+        )
+        return Overlap(self.pair, xy, rgb, contrast, clipped, weight * (len(used) / SAMPLES), self.extent)
+
+
+@dataclass(frozen=True)
+class OverlapStack:
+    """P overlaps. The fields are those of `Overlap`, with one more axis in front."""
+
+    pairs: np.ndarray  # [P, 2]
+    xy: np.ndarray
+    rgb: np.ndarray
+    contrast: np.ndarray
+    clipped: np.ndarray
+    weight: np.ndarray
+    extent: np.ndarray
+
+
+def stack_overlaps(overlaps: Sequence[Overlap]) -> OverlapStack:
+    names = ("xy", "rgb", "contrast", "clipped", "weight", "extent")
+    arrays = {name: np.array([getattr(overlap, name) for overlap in overlaps], np.float32) for name in names}
+    return OverlapStack(np.array([overlap.pair for overlap in overlaps]), **arrays)
 
 
 @dataclass(frozen=True)
