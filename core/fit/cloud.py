@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ...kernels.rasterize.inputs import Splats
 from ...kernels.rasterize.outputs import Usage
-from ..scene.looks import with_look
 from .schedule import between
 from .seeding import Seeds
 from .table import Table
@@ -40,7 +39,7 @@ class Cloud:
     ) -> None:
         splats, count = seeds.splats.map(lambda rows: rows.to(device)), len(seeds.splats)
         self._pixel_angle = pixel_angle
-        self._distances = seeds.distances.to(device)
+        self._place_at(seeds.distances.to(device))
         self._table = Table(
             {
                 "places": splats.means / self._distances[:, None],
@@ -63,15 +62,10 @@ class Cloud:
     def features(self) -> Tensor:
         return self._table["features"]
 
-    def splats(self) -> Splats:
-        names = ("quats_wxyz", "log_scales", "opacity_logits", "sh_dc", "sh_rest")
-        return Splats(
-            self._table["places"] * self._distances[:, None], *(self._table[name] for name in names)
-        )
-
-    def in_look(self, look: Tensor) -> Splats:
-        """The look may be cut short, to leave the features out."""
-        return with_look(self.splats(), self.features[:, : len(look) - 4], look)
+    def splats(self, *, harmonics: bool = True) -> Splats:
+        names = ("quats_wxyz", "log_scales", "opacity_logits", "sh_dc")
+        sh_rest = self._table["sh_rest"] if harmonics else self._distances.new_empty(len(self), 0, 3)
+        return Splats(self._table["places"] * self._reach, *(self._table[name] for name in names), sh_rest)
 
     def descend(self, usage: Usage, step: int, progress: float) -> None:
         """Spend the gradients of the view that filled `usage`."""
@@ -101,7 +95,7 @@ class Cloud:
         parents = need[kept].topk(wanted).indices
         rows = torch.cat([kept, kept[parents]])
         self._table.take(rows)
-        self._distances = self._distances[rows]
+        self._place_at(self._distances[rows])
         self._tally = self._tally.new_zeros(2, len(rows))
         self._split(parents, torch.arange(len(kept), len(rows), device=rows.device))
 
@@ -111,7 +105,12 @@ class Cloud:
     def restore(self, state: Mapping[str, Tensor]) -> None:
         self._table.restore(state, "gaussians")
         device = self._tally.device
-        self._distances, self._tally = (state[name].to(device, copy=True) for name in ("distances", "tally"))
+        self._place_at(state["distances"].to(device, copy=True))
+        self._tally = state["tally"].to(device, copy=True)
+
+    def _place_at(self, distances: Tensor) -> None:
+        self._distances = distances
+        self._reach = distances[:, None].repeat(1, 3)  # torch is slow to broadcast along so short an axis
 
     @torch.no_grad()
     def _restrain(self, progress: float) -> None:

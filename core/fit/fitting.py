@@ -11,6 +11,7 @@ from torch import Tensor
 from ...kernels.rasterize.inputs import Camera, Splats
 from ...kernels.rasterize.render import Usage, rasterize
 from ..render.drawing import Picture, draw
+from ..scene.looks import with_look
 from ..scene.views import Capture, View
 from ..workers import Workers
 from .adjustments import Adjustments
@@ -80,8 +81,7 @@ class Fit:
         view = self._schedule.views[step]
         target, usage = self._target(view), Usage()
         camera = self._posed(target.camera, view)
-        degree = None if self._reached(HARMONICS_FROM) else 0
-        rendering = rasterize(self._splats_for(view), camera, sh_degree=degree, usage=usage)
+        rendering = rasterize(self._splats_for(view), camera, usage=usage)
         if self._grading:
             rendering = self._grading.applied(rendering, view)
             self._grading.roughness(view).backward()
@@ -160,10 +160,13 @@ class Fit:
         return self._targets[key]
 
     def _splats_for(self, view: int) -> Splats:
+        splats = self._cloud.splats(harmonics=self._reached(HARMONICS_FROM))
         if self._settings.appearance != "looks":
-            return self._cloud.splats()
+            return splats
         look = self._adjustments.looks[view]
-        return self._cloud.in_look(look if self._reached(FEATURES_FROM) else look[:4])
+        if self._reached(FEATURES_FROM):
+            return with_look(splats, self._cloud.features, look)
+        return with_look(splats, None, look[:4])
 
     def _posed(self, camera: Camera, view: int) -> Camera:
         is_free = self._settings.refine_poses and self._reached(POSES_FROM)

@@ -6,10 +6,10 @@ from .settings import FitSettings
 
 POSES_FROM = 0.1
 FEATURES_FROM = 0.2  # once the transients are found, or the features would learn to paint them
-FULL_SIZE_FROM = 0.65  # half size until then
-HARMONICS_FROM = 0.5
+FULL_SIZE_FROM = 0.75  # half size until then
+HARMONICS_FROM = 0.6
 # Of what to believe in each photo: early, before it is learned.
-REVIEWS = (0.01, 0.04, 0.1, 0.2, 0.3, 0.45, FULL_SIZE_FROM)
+REVIEWS = (0.01, 0.04, 0.1, 0.2, 0.33, 0.5, FULL_SIZE_FROM)
 REGROWTHS = np.linspace(0.1, 0.7, 15)
 REFERENCE_SHARE = 0.08  # extra turns for the reference, per view: it alone fixes the colours
 

@@ -11,7 +11,7 @@ from ...kernels.rasterize.inputs import SH_DC, Splats
 from .filling import median_vote
 from .survey import DepthMap, Survey
 
-SEED_SHARE = 0.7  # of the budget; the rest grows where the fit finds detail
+SEED_SHARE = 0.5  # of the budget; the rest grows where the fit finds detail
 CELL = 2  # pixels of a depth map per seed, at the finest
 SIZE = 0.6  # a seed's deviation, in cells
 STRETCH, THICKNESS = 4.0, 0.3  # its length at most, and its thickness, in widths

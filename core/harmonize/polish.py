@@ -71,8 +71,8 @@ def _samples(
     weight *= np.where(
         both.pairs[:, 1:] == reference, REFERENCE_WORTH, 1.001 - both.clipped[:, 1].max(axis=1)
     )
-    of_colour, tones, places = _factors(np.hstack(mine), np.hstack(both.xy[:, 0]))
-    return np.vstack([of_colour, _products(places, tones)]), np.hstack(residual), weight
+    of_colour, tones, places = _factors(np.hstack([*mine]), np.hstack([*both.xy[:, 0]]))
+    return np.vstack([of_colour, _products(places, tones)]), np.hstack([*residual]), weight
 
 
 def _factors(rgb: np.ndarray, xy: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
