@@ -24,7 +24,9 @@ def test_zeros_are_the_identity():
 def test_a_response_can_be_undone(seed):
     parameters, rgb, modes = drawn(seed)
     response = Response.of(parameters, modes)
+    other = Response.of(drawn(seed + 10)[0], modes)
     assert np.allclose(response.to_photo(response, rgb), rgb, atol=1e-4)
+    assert np.allclose(other.to_shared(response.to_photo(other, rgb)), response.to_shared(rgb), atol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(3))
