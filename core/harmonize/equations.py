@@ -15,7 +15,7 @@ from ..matching.overlap import Overlap, OverlapStack, stack_overlaps
 from .light import modes_at
 from .response import COUNT, Response
 
-SAMPLES_PER_BATCH = 3072  # enough for numpy to release the GIL, few enough to stay in the cache
+PAIRS_PER_BATCH = 8  # enough for numpy to release the GIL, few enough to stay in the cache
 NOISE_FLOOR = 0.002  # of a patch's colour, in 0..1
 CONTRAST_SCALE = 0.1  # a patch with this contrast is twice as uncertain as a plain one
 INDEPENDENT_SAMPLES = 60  # errors are correlated: all the samples of a full overlap are worth about this many
@@ -31,8 +31,8 @@ class Equations:
 
 
 def batch_evidence(overlaps: Sequence[Overlap]) -> list[OverlapStack]:
-    size = max(SAMPLES_PER_BATCH // len(overlaps[0].weight), 1)
-    return [stack_overlaps(overlaps[start : start + size]) for start in range(0, len(overlaps), size)]
+    starts = range(0, len(overlaps), PAIRS_PER_BATCH)
+    return [stack_overlaps(overlaps[start : start + PAIRS_PER_BATCH]) for start in starts]
 
 
 def linearize(evidence: OverlapStack, parameters: np.ndarray, in_colour: np.ndarray, count: int) -> Equations:

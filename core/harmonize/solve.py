@@ -15,7 +15,6 @@ from .response import COUNT, GAIN, GLOBAL_COUNT, SLOPES
 # How many of each photo's parameters each Gauss-Newton step frees: gains, curve and matrix, then fields.
 SCHEDULE = [GAIN.stop] * 3 + [GLOBAL_COUNT] * 4 + [COUNT] * 5
 FIELDS_JUDGED_AT = len(SCHEDULE) - 3  # once only: judging again would shrink them again
-ROUGH_SAMPLES = 96  # of an overlap: enough for the steps before that, which only need to get near
 MAX_SLOPE_STEP = 0.7
 
 
@@ -26,12 +25,10 @@ def solve_responses(
     parameters, prior = np.zeros((len(anchors), COUNT)), Prior(anchors, in_colour)
     if not overlaps:
         return parameters
-    evidence = batch_evidence([overlap.thinned(ROUGH_SAMPLES) for overlap in overlaps])
+    evidence = batch_evidence(overlaps)
     previous = np.empty((len(anchors), 0))
     with workers.progress(len(SCHEDULE), "Solving") as bar:
         for number, count in enumerate(SCHEDULE):
-            if number == FIELDS_JUDGED_AT:
-                evidence = batch_evidence(overlaps)
             system, gradient = _assemble(evidence, parameters, in_colour, prior.precision(count), workers)
             step = system.solve(-gradient, GLOBAL_COUNT)
             step /= np.maximum(abs(step[:, SLOPES]).max(axis=1, keepdims=True, initial=0) / MAX_SLOPE_STEP, 1)

@@ -33,15 +33,6 @@ class Overlap:
         xy, rgb, contrast, clipped = (both[::-1] for both in (self.xy, self.rgb, self.contrast, self.clipped))
         return Overlap(self.pair[::-1], xy, rgb, contrast, clipped, self.weight, self.extent)
 
-    def thinned(self, count: int) -> "Overlap":
-        """An even choice of `count` samples, of the same mean weight."""
-        used = np.flatnonzero(self.weight)
-        chosen = used[np.arange(count) * len(used) // count]
-        xy, rgb, contrast, clipped, weight = (
-            values[..., chosen] for values in (self.xy, self.rgb, self.contrast, self.clipped, self.weight)
-        )
-        return Overlap(self.pair, xy, rgb, contrast, clipped, weight * (len(used) / SAMPLES), self.extent)
-
 
 @dataclass(frozen=True)
 class OverlapStack:

@@ -5,7 +5,7 @@ from chroma3d.core.matching import graph
 from chroma3d.core.matching.features import detect_coarse_features, detect_features
 from chroma3d.core.matching.graph import find_overlaps
 from chroma3d.core.matching.matches import match_features
-from chroma3d.core.matching.overlap import Overlap, sample_overlap
+from chroma3d.core.matching.overlap import sample_overlap
 from chroma3d.core.matching.pairs import bridging_pairs, connected_groups, likely_pairs, likeness
 from chroma3d.core.photos.thumbnail import Thumbnail
 from chroma3d.core.workers import Workers
@@ -45,19 +45,6 @@ def test_samples_show_the_same_surfaces_and_reach_plain_areas(zoom):
     assert np.median(abs(overlap.rgb[0] - overlap.rgb[1])) < 0.006
     assert (overlap.contrast[0] < 0.01).mean() > 0.15
     assert overlap.extent > 0.6
-
-
-@pytest.mark.parametrize("used", [8, 100, 384])
-def test_a_thinned_overlap_keeps_its_weight_and_takes_only_samples_that_count(used):
-    rng = np.random.default_rng(used)
-    weight = (rng.permutation(384) < used).astype(np.float32)
-    xy, rgb, contrast = rng.random((2, 2, 384)), rng.random((2, 3, 384)), rng.random((2, 384))
-    thin = Overlap((0, 1), xy, rgb, contrast, 1 - rgb, weight, 0.5).thinned(96)
-    chosen = [rgb[0, 0].tolist().index(red) for red in thin.rgb[0, 0]]
-    assert weight[chosen].all()
-    assert len(set(chosen)) == min(used, 96)
-    assert np.array_equal(thin.xy, xy[..., chosen])
-    assert thin.weight.mean() == pytest.approx(weight.mean())
 
 
 def test_coarse_keypoints_lie_where_fine_ones_do_and_keep_off_masks():
