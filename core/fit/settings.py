@@ -47,6 +47,6 @@ def feature_count(view_count: int) -> int:
 
 QUALITIES = {
     "draft": FitSettings(gaussians=25_000, long_side=384, steps=1200),
-    "standard": FitSettings(gaussians=70_000, long_side=512, steps=2800),
+    "standard": FitSettings(gaussians=70_000, long_side=512, steps=2600),
     "high": FitSettings(gaussians=400_000, long_side=1280, steps=9000),
 }
