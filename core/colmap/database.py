@@ -29,6 +29,8 @@ def rename_images(database: Path, renamed: Mapping[str, str]) -> None:
     """Changes `database` in place. Keys are portable names."""
     with closing(sqlite3.connect(database)) as connection, connection:
         connection.execute("PRAGMA journal_mode = OFF")  # a private copy, which a crash may spoil
+        if not connection.execute("PRAGMA table_info(images)").fetchall():
+            return  # scripts make an empty file for COLMAP to fill
         rows = connection.execute("SELECT image_id, name FROM images").fetchall()
         changes = [
             (renamed[key], image_id) for image_id, name in rows if (key := portable_name(name)) in renamed

@@ -62,6 +62,10 @@ def mirror_workspace(
             notes.append(f"{workspace.root / old}: not carried over, as its new name would be too long")
         else:
             _copy(workspace, old, output.folder / new, output, {})
+    # Another run or shard may have copied the masks of a photo that has failed since.
+    wanted = {output.folder / name for name in (*side_files.values(), *paths.values())}
+    for folder in {name.partition("/")[0] for name in workspace.companions}:
+        output.prune(output.folder / folder, wanted)
 
     if dropped and edited:
         where = output.folder / workspace.models[0]
@@ -98,7 +102,8 @@ def _companion_names(
 def _copy(
     workspace: Workspace, name: str, target: Path, output: Output, renamed_in_database: Mapping[str, str]
 ) -> None:
-    if output.has(target):
+    follows_photos = renamed_in_database or name in workspace.model_files  # and more may be written by now
+    if output.has(target) and not follows_photos:
         return
     source, logs = workspace.root / name, [workspace.root / log for log in workspace.database_logs(name)]
     with output.stage(target) as staged:

@@ -55,14 +55,17 @@ def _check_numbers(fields: list[str], where: str) -> None:
 
 def _image_lines(rows: list[tuple[int, str]], path: Path) -> Iterator[str]:
     """Two lines per image. The second, its points, may be empty or absent, and ends in a whole number."""
-    awaiting_points = False
+    awaiting_points, omits_points, image_line = False, False, 0
     for number, row in rows:
-        if awaiting_points and _LAST_IS_NUMBER.fullmatch(row.rsplit(maxsplit=1)[-1]) and not _is_image(row):
+        in_place = number == image_line + 1 and not omits_points  # where COLMAP would read points
+        if awaiting_points and _is_points(row, in_place):
             yield _plain_line(row, f"{path}: line {number}")
             awaiting_points = False
             continue
         if awaiting_points:
+            omits_points |= in_place
             yield ""
+        image_line = number
         *fields, name = row.split(maxsplit=_FIELDS_BEFORE_NAME)
         if len(fields) < _FIELDS_BEFORE_NAME:
             raise InputError(f"{path}: line {number} should hold an image's id, pose, camera and name")
@@ -73,14 +76,16 @@ def _image_lines(rows: list[tuple[int, str]], path: Path) -> Iterator[str]:
         yield ""
 
 
-def _is_image(row: str) -> bool:
-    """Whether a row that ends in a whole number is an image with such a name, and not a row of points.
+def _is_points(row: str, in_place: bool) -> bool:
+    """Whether a row is points, and not an image whose name ends in a number.
 
-    Points come in threes. Where the count fits both, a rotation of unit length tells.
+    Points come in threes, and an image's rotation has unit length. Where both fit, the row's place tells.
     """
-    *head, _ = row.split(maxsplit=_FIELDS_BEFORE_NAME)
-    if len(head) < _FIELDS_BEFORE_NAME or not (head[0].isdigit() and head[-1].isdigit()):
+    fields = row.split()
+    head, name = fields[:_FIELDS_BEFORE_NAME], fields[_FIELDS_BEFORE_NAME:]
+    if not _LAST_IS_NUMBER.fullmatch(fields[-1]):
         return False
-    if not all(map(_NUMBER.fullmatch, head)):
-        return False
-    return len(row.split()) % 3 != 0 or math.isclose(math.hypot(*map(float, head[1:5])), 1, abs_tol=0.01)
+    if not (name and head[0].isdigit() and head[-1].isdigit() and all(map(_NUMBER.fullmatch, head))):
+        return True
+    is_unit = math.isclose(math.hypot(*map(float, head[1:5])), 1, abs_tol=0.01)
+    return len(fields) % 3 == 0 and (not is_unit or (in_place and all(map(_NUMBER.fullmatch, name))))

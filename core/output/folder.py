@@ -7,7 +7,7 @@ An overwrite that was interrupted goes on like any other run.
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,6 +77,12 @@ class Output:
     def write(self, target: Path, content: bytes) -> None:
         with self.stage(target) as staged:
             staged.write_bytes(content)
+
+    def prune(self, folder: Path, wanted: Container[Path]) -> None:
+        """Remove what this very job wrote below `folder`, except the `wanted`."""
+        for path in [path for path in self._done if path not in wanted and path.is_relative_to(folder)]:
+            path.unlink(missing_ok=True)
+            del self._done[path]
 
     @contextmanager
     def stage(self, target: Path) -> Iterator[Path]:

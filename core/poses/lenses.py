@@ -107,10 +107,10 @@ def _text(tree: Tree, tag: int) -> str:
 
 
 def _number(tree: Tree, tag: int) -> float:
-    """A field of the EXIF directory; 0, as cameras write for "unknown", if it is absent."""
+    """A field of the EXIF directory; 0, as cameras write for "unknown", if it is absent or absurd."""
     directory = tree.root.get(_EXIF)
     field = directory.get(tag) if isinstance(directory, dict) else None
     if not isinstance(field, Field) or field.type not in _FORMATS:
         return 0
     above, below, *_ = *struct.unpack_from(tree.byte_order + _FORMATS[field.type], field.value), 1
-    return above / below if below and math.isfinite(above) else 0
+    return above / below if below and 1e-6 < above / below < 1e9 else 0

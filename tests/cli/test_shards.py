@@ -10,7 +10,7 @@ from chroma3d.core.output.folder import open_output
 from chroma3d.core.output.shards import Shard
 from commandline import PROGRAM, chroma, refusal
 from filelock import FileLock
-from shoots import names_in, write_grids, write_workspace
+from shoots import names_in, save, shot, write_grids, write_workspace
 
 NAMES = ["a.jpg", "b.jpg", "cam/c.jpg", "cam/d.jpg"]
 APPLY = "apply", "grids", "scene", "--out", "out"
@@ -47,11 +47,14 @@ def test_a_shard_writes_only_its_share_and_a_whole_run_only_the_rest(tmp_path):
 def test_a_damaged_photo_fails_only_its_own_shard(scene, tmp_path):
     photo = scene / "images/b.jpg"
     photo.write_bytes(photo.read_bytes()[:2000])
+    for mask in ("masks/a.jpg.png", "masks/b.jpg.png"):
+        save(scene / mask, shot(0)[..., 0])
     chroma(*APPLY, "--shard", "1/2")
     assert "b.jpg" in chroma(*APPLY, "--shard", "2/2", expect=1).stderr
     chroma(*APPLY, expect=1)
     model = pycolmap.Reconstruction(tmp_path / "out/sparse/0")
     assert sorted(image.name for image in model.images.values()) == names_in(tmp_path / "out/images")
+    assert names_in(tmp_path / "out/masks") == ["a.jpg.png"]
 
 
 def test_a_shard_removes_its_own_litter_but_not_a_file_that_another_is_writing(tmp_path):

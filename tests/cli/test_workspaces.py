@@ -176,3 +176,25 @@ def test_a_new_name_that_is_too_long_fails_only_its_photo(tmp_path):
     assert f"{names[3]}.png: not carried over, as its new name would be too long" in result.stderr
     written = ["a.webp", "b" * 250 + ".webp", "d" * 247 + ".webp"]
     assert names_in(tmp_path / "out/images") == sorted(poses(tmp_path / "out/sparse/0")) == written
+
+
+@pytest.mark.parametrize(("options", "suffix"), [([], "jpg"), (["--format", "png"], "png")])
+def test_a_photo_that_only_a_later_run_can_read_joins_the_model_and_the_database(
+    scene, tmp_path, options, suffix
+):
+    save(scene / "images/b.jpg", shot(1).repeat(2, axis=0).repeat(2, axis=1))
+    with pycolmap.Database.open(scene / "database.db") as database:
+        camera = database.write_camera(model(scene / "sparse/0").cameras[1])
+        database.write_image(pycolmap.Image(name="b.jpg", camera_id=camera))
+    chroma(*APPLY, *options, "--max-pixels", 100_000, expect=1)
+    assert len(poses(tmp_path / "out/sparse/0")) == 3
+    chroma(*APPLY, *options)
+    assert sorted(poses(tmp_path / "out/sparse/0")) == [name.replace("jpg", suffix) for name in NAMES]
+    with closing(sqlite3.connect(tmp_path / "out/database.db")) as connection:
+        assert connection.execute("SELECT name FROM images").fetchall() == [(f"b.{suffix}",)]
+
+
+def test_a_database_that_is_still_empty_is_carried_over(scene, tmp_path):
+    (scene / "database.db").touch()
+    chroma(*APPLY, "--format", "png")
+    assert (tmp_path / "out/database.db").read_bytes() == b""

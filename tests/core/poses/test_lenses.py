@@ -59,3 +59,10 @@ def test_each_folder_has_its_own_camera():
         2,
         2,
     ]
+
+
+@pytest.mark.parametrize("value", [-35.0, 1e-300, 1e300, float("nan"), float("inf")])
+@pytest.mark.parametrize("field", ["FocalLength", "DigitalZoomRatio", "FocalPlaneXResolution"])
+def test_an_absurd_number_counts_as_absent(field, value):
+    usual = {"FocalLength": 5.0, "ExifImageWidth": 4000}
+    assert lens(**usual | {field: value}) == lens(**usual | {field: 0.0})
