@@ -39,25 +39,29 @@ def open_maps(
         yield output
 
 
+def lacking_maps(output: Output, written: Mapping[str, str]) -> dict[str, Path]:
+    """The written photos that have no map yet, each to the name that COLMAP would give its mask."""
+    targets = {name: output.folder / f"{new}.png" for name, new in written.items()}
+    return {name: target for name, target in targets.items() if not output.has(target)}
+
+
 def write_maps(
     output: Output,
     collection: Collection,
     confidence: Mapping[str, np.ndarray],
-    written: Mapping[str, str],
+    targets: Mapping[str, Path],
     settings: WriteSettings,
 ) -> None:
-    """A grey PNG of each written photo's size, under the name that COLMAP would give its mask."""
+    """A grey PNG of each photo's size."""
     import cv2
 
     paths, budget = {entry.name: entry.path for entry in collection.photos}, MemoryBudget()
 
     def write(name: str) -> None:
-        target = output.folder / f"{written[name]}.png"
-        if not output.has(target):
-            with budget.reserve(working_memory(read_header(paths[name], settings.max_pixels))):
-                rgb = read_photo(paths[name], settings.max_pixels).rgb
-                grey = apply_grid(confidence[name], rgb, out_dtype=np.uint8)
-                output.write(target, cv2.imencode(".png", grey)[1].tobytes())
+        with budget.reserve(working_memory(read_header(paths[name], settings.max_pixels))):
+            rgb = read_photo(paths[name], settings.max_pixels).rgb
+            grey = apply_grid(confidence[name], rgb, out_dtype=np.uint8)
+            output.write(targets[name], cv2.imencode(".png", grey)[1].tobytes())
 
     workers = settings.workers().at_most(MAX_PHOTOS_IN_FLIGHT)
-    list(workers.map(write, list(written), "Writing confidence maps"))
+    list(workers.map(write, list(targets), "Writing confidence maps"))

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from ..core.collection.finding import Collection, Entry, Failure
-from ..core.collection.thumbnails import read_thumbnails
+from ..core.collection.thumbnails import read_thumbnails, why_unreadable
 from ..core.devices import slicing_device
 from ..core.errors import InputError
 from ..core.grids.applying import correct_photo
@@ -20,7 +20,7 @@ from ..core.output.naming import beside, records_folder
 from ..core.photos.thumbnail import read_thumbnail
 from ..core.report.findings import FINDINGS, OUTSIDER, Findings, named_matches, ranked
 from . import __version__
-from .confidence import open_maps, write_maps
+from .confidence import lacking_maps, open_maps, write_maps
 from .job import find_input
 from .mirror import open_mirror
 from .reporting import check_report, report_harmonized
@@ -92,7 +92,7 @@ def harmonize_photos(
         if settings.confidence:
             claim = open_maps(settings.confidence, collection, mirror, inputs, overwrite=settings.overwrite)
             maps = stack.enter_context(claim)
-        if mirror.has_record(MANIFEST) and not maps:  # the store holds no confidence
+        if mirror.has_record(MANIFEST):
             estimate = _recall(load_store(mirror.records), collection, settings)
         else:
             estimate = _estimate(collection, reference, weights, device, settings)
@@ -106,9 +106,12 @@ def harmonize_photos(
             unchanged=[] if store.reference.outside else [store.reference.name],
             failures=estimate.failures,
         )
-        if maps and estimate.confidence:
-            write_maps(maps, collection, estimate.confidence, mirrored.written, settings)
         reference = reference or next(e for e in collection.photos if e.name == store.reference.name)
+        if maps and (unmapped := lacking_maps(maps, mirrored.written)):
+            confidence = estimate.confidence  # which the store does not hold
+            confidence = confidence or _estimate(collection, reference, weights, device, settings).confidence
+            assert confidence
+            write_maps(maps, collection, confidence, unmapped, settings)
         if report:
             report_harmonized(report, mirror.output, collection, reference, store, mirrored, settings)
     return HarmonizeResult(
@@ -222,12 +225,6 @@ def _recall(store: GridStore, collection: Collection, settings: HarmonizeSetting
     failures = []
     for entry in collection.photos:
         if entry.name not in estimated:
-            try:
-                read_thumbnail(entry.path, store.settings["thumbnail_side"], entry.mask, settings.max_pixels)
-                message = (
-                    f"{entry.path}: could not be read by the earlier run; pass --overwrite to start again"
-                )
-            except InputError as error:
-                message = str(error)
-            failures.append(Failure(entry.name, message))
+            mended = f"{entry.path}: could not be read by the earlier run; pass --overwrite to start again"
+            failures.append(Failure(entry.name, why_unreadable(entry, settings.max_pixels) or mended))
     return _Estimate(store, failures, [])

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..core.collection.finding import Collection, Entry, Failure
+from ..core.collection.thumbnails import why_unreadable
 from ..core.colmap.workspace import RECORDS_FOLDER
 from ..core.devices import network_device
 from ..core.errors import InputError
 from ..core.output.folder import Output, open_output
 from ..core.output.guard import check_apart
 from ..core.output.naming import beside
+from ..core.photos.reading import read_header
 from ..core.poses.recover import TooFewPoses
 from ..core.report.findings import FINDINGS, Stopwatch
 from ..core.running.checkpoint import Checkpoint
@@ -81,7 +83,8 @@ def reconstruct_scene(
     check_apart(out, input_folders(collection, collection.photos), files)
     report = check_report(settings.report, collection, [out], homes=[out, out / RECORDS_FOLDER])
     command = f"reconstruct {reference.name}" if reference else "reconstruct"
-    job = fingerprint(command, settings, [entry.name for entry in collection.photos], files)
+    names = [entry.name for entry in collection.photos if _opens(entry, settings.max_pixels)]
+    job = fingerprint(command, settings, names, files)
 
     with (
         open_output(out, out / RECORDS_FOLDER, job, overwrite=settings.overwrite) as output,
@@ -92,12 +95,29 @@ def reconstruct_scene(
             checkpoint.discard()  # a run may have been killed just before it did so
             kept = f"{out}: already holds this scene; pass --overwrite to fit it again"
             result = _describe(out, collection, reference, failures=(), notes=(kept,))
+            result = replace(result, failures=_failures_again(result, collection, settings.max_pixels))
         else:
             checkpoint.claim(settings.overwrite)
             result = _reconstruct(collection, reference, weights, settings, output, checkpoint, watch)
         if report:
             report_scene(report, output, collection, result.reference, settings)
         return replace(result, report=settings.report)
+
+
+def _opens(entry: Entry, max_pixels: int) -> bool:
+    """A higher limit or other permissions let an unchanged photo in, and that makes another scene."""
+    try:
+        read_header(entry.path, max_pixels)
+    except InputError:
+        return False
+    return True
+
+
+def _failures_again(
+    earlier: ReconstructResult, collection: Collection, max_pixels: int
+) -> tuple[Failure, ...]:
+    left_out = [entry for entry in collection.photos if entry.name in earlier.left_out]
+    return tuple(Failure(entry.name, why) for entry in left_out if (why := why_unreadable(entry, max_pixels)))
 
 
 def open_weights(settings: ReconstructSettings) -> "Weights | None":

@@ -39,3 +39,12 @@ def read_thumbnails(entries: Sequence[Entry], long_side: int, workers: Workers, 
         raise InputError(failures[0].message + others)
     readable, thumbnails, sizes = zip(*(r for r in results if not isinstance(r, Failure)), strict=True)
     return Previews(readable, thumbnails, sizes, failures)
+
+
+def why_unreadable(entry: Entry, max_pixels: int) -> str | None:
+    """The message that `read_thumbnails` would give for this photo, if any."""
+    try:
+        read_thumbnail(entry.path, 64, entry.mask, max_pixels)
+    except InputError as error:
+        return str(error)
+    return None

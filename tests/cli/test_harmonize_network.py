@@ -7,7 +7,7 @@ from chroma3d.core.network.architecture import PRESETS
 from chroma3d.core.network.model import Harmonizer
 from chroma3d.core.network.weights import save_network
 from commandline import chroma, refusal
-from shoots import HEIGHT, WIDTH, assert_corrected, load, names_in, shot, snapshot, truth, write_shoot
+from shoots import HEIGHT, WIDTH, assert_corrected, load, names_in, save, shot, snapshot, truth, write_shoot
 
 JOB = ("harmonize", "photos", "--out", "out", "--ref", "a.jpg")
 
@@ -72,3 +72,13 @@ def test_unusable_options_get_one_line_and_leave_nothing(tmp_path, arguments, me
     before = snapshot(tmp_path)
     assert message in refusal(*JOB, *arguments)
     assert snapshot(tmp_path) == before
+
+
+def test_maps_for_an_earlier_run_leave_its_grids_and_reference_alone(photos, tmp_path):
+    save(photos / "a.jpg", shot(0).repeat(2, axis=0).repeat(2, axis=1))
+    job = "harmonize", "photos", "--out", "out", "--ref", "b.jpg"
+    chroma(*job, "--max-pixels", 100_000, expect=1)
+    before = snapshot(tmp_path / "out") | snapshot(tmp_path / "out.chroma")
+    assert "a.jpg: could not be read by the earlier" in chroma(*job, "--confidence", "maps", expect=1).stderr
+    assert snapshot(tmp_path / "out") | snapshot(tmp_path / "out.chroma") == before
+    assert names_in(tmp_path / "maps") == ["b.jpg.png", "c.jpg.png"]

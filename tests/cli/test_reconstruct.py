@@ -221,6 +221,14 @@ def test_a_damaged_photo_is_reported_and_the_rest_make_the_scene(workspace):
     found = reconstructed(workspace, "--ref", NAMES[0], expect=1)
     assert found["views"] == NAMES[:3]
     assert list(found["left_out"]) == [failure["name"] for failure in found["failures"]] == NAMES[3:]
+    assert reconstructed(workspace, "--ref", NAMES[0], expect=1)["failures"] == found["failures"]
+
+
+def test_a_photo_that_a_higher_limit_lets_in_makes_another_scene(workspace):
+    large = workspace / "images" / NAMES[3]
+    save(large, SHOTS[3].rgb.repeat(2, axis=0).repeat(2, axis=1))
+    reconstruct(workspace, "--ref", NAMES[0], "--max-pixels", SHOTS[3].rgb.size, expect=1)
+    assert "pass --overwrite" in refused(workspace.parent, workspace, "--ref", NAMES[0])
 
 
 def test_unusable_input_is_refused_in_one_line_and_leaves_nothing(workspace, tmp_path):
