@@ -70,11 +70,21 @@ def _python_lines(name: str) -> Iterator[str]:
         for place, parameter in enumerate(inspect.signature(thing).parameters.values(), 1):
             where = "" if parameter.kind is parameter.KEYWORD_ONLY else f" at {place}"
             yield _promise(f"{name}({parameter.name}{where})", parameter.default is not parameter.empty)
-    elif dataclasses.is_dataclass(thing):
-        yield from (f"{name}.{field.name}" for field in dataclasses.fields(thing))
+        yield from _fields(f"{name}()", inspect.signature(thing).return_annotation)
     elif issubclass(thing, BaseModel):
         for field, value in thing.model_fields.items():
             yield _promise(f"{name}.{field}", optional=not value.is_required())
+            yield from (f"{name}.{field} {choice}" for choice in _choices(value.annotation))
+
+
+def _fields(path: str, hint: Any) -> Iterator[str]:
+    """All that a result holds, however deep: these are the keys of `--json` too."""
+    if dataclasses.is_dataclass(hint):
+        for field, inner in get_type_hints(hint).items():
+            yield f"{path}.{field}"
+            yield from _fields(f"{path}.{field}", inner)
+    for part in get_args(hint):
+        yield from _fields(path, part)
 
 
 def _promise(name: str, optional: bool) -> str:
