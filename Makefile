@@ -27,10 +27,11 @@ bench: install
 	$(BIN)/python benchmarks/rasterizing.py
 	$(BIN)/python benchmarks/end_to_end.py
 
-# Stops at once if there is no GPU, as every test below would only be skipped.
+# Stops at once without a GPU, our CUDA kernels or gsplat's, as their tests would only be skipped.
 gpu-check: install $(VENV)/.dev
-	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA GPU")'
 	$(BIN)/wild3r doctor
+	$(BIN)/python -c 'from chroma3d.kernels.rasterize.cuda import why_no_gsplat; raise SystemExit(why_no_gsplat())'
+	$(BIN)/python -c 'from chroma3d.kernels.status import cuda_status; s = cuda_status(); raise SystemExit(None if s.usable else s.reason)'
 	$(BIN)/pytest -k "cuda or gpu"
 	$(BIN)/python benchmarks/slicing.py
 	$(BIN)/python benchmarks/rasterizing.py --device cuda

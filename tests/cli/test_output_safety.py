@@ -7,8 +7,9 @@ import sys
 
 import pytest
 from chroma3d.pipelines import mirror
-from commandline import chroma, chroma_process, refusal
+from commandline import PROGRAM, chroma, chroma_process, refusal
 from filelock import FileLock
+from photo_files import write_huge_header
 from shoots import load, names_in, save, shot, snapshot, write_grids, write_shoot
 
 APPLY = "apply", "grids", "trip/photos", "--out", "out"
@@ -217,3 +218,27 @@ def test_a_closed_pipe_does_not_stop_the_work(tmp_path, stream):
     os.close(writer)
     assert "Error" not in (run.stderr or "")
     assert names_in(tmp_path / "out") == ["a.jpg", "b.jpg", "c.jpg"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs setpriv, for root to heed permissions")
+def test_a_read_only_input_works_and_gives_files_that_can_be_written(photos, tmp_path):
+    for path in (*photos.iterdir(), photos, photos.parent):
+        path.chmod(0o555)
+    as_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    assert subprocess.run([*as_user, "touch", photos / "new"], capture_output=True).returncode
+    subprocess.run([*as_user, *PROGRAM, "harmonize", photos, "--ref", "a.jpg", "--out", "out"], check=True)
+    assert [(tmp_path / "out" / name).stat().st_mode & 0o200 for name in names_in(photos)] == [0o200] * 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on memory")
+def test_a_header_that_claims_too_much_is_refused_under_a_memory_cap(photos):
+    import resource
+
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
+
+    write_huge_header(photos / "b.png", 60_000, 60_000)
+    job = "harmonize", photos, "--ref", "a.jpg", "--out", "out", "--threads", 1
+    result = chroma_process(*job, preexec_fn=cap, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
+    assert result.returncode == 1
+    assert "b.png" in result.stderr and "over the limit of 250,000,000" in result.stderr

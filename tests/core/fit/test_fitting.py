@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from chroma3d.core.fit.fitting import Fit
 from chroma3d.core.fit.settings import QUALITIES, FitSettings
 from chroma3d.core.render.drawing import draw
+from chroma3d.core.running.checkpoint import Checkpoint
 from chroma3d.core.sample.square import photograph, square_camera
 from chroma3d.core.scene.looks import with_look
 from chroma3d.kernels.rasterize.cuda import why_no_gsplat
@@ -165,3 +167,16 @@ def test_the_gpu_fits_as_well_as_the_cpu():
     capture = square_capture(EMPTY[1:4])
     on_cpu, on_gpu = (fit(capture, device=device, refine_poses=True) for device in ("cpu", "cuda"))
     assert psnr(on_gpu.splats, NEW_PLACE) == pytest.approx(psnr(on_cpu.splats, NEW_PLACE), abs=0.7)
+
+
+def test_a_stored_checkpoint_of_version_1_is_finished():
+    stored = Checkpoint(Path(__file__).with_name("version-1") / "checkpoint.safetensors", "job")
+    settings = FitSettings(gaussians=100, long_side=32, steps=20, sh_degree=1)
+    running = Fit(square_capture(shots_of(4, 32, 24)[:2]), 0, settings, torch.device("cpu"))
+    state = stored.load("views")
+    running.restore(state)
+    torch.testing.assert_close(running.state(), state, atol=0, rtol=0)
+    assert running.steps_done == 10
+    for _ in range(10):
+        running.step()
+    assert running.result().splats.means.isfinite().all()

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 from chroma3d.core.errors import InputError
@@ -35,11 +33,6 @@ def test_a_truncated_checkpoint_is_never_loaded(saved, length):
     with pytest.raises(InputError, match="damaged; pass --overwrite"):
         saved.claim(overwrite=False)
     assert saved.load("views") is None
-
-
-def test_version_1_stays_readable():
-    state = Checkpoint(Path(__file__).with_name("version-1") / "checkpoint.safetensors", "job").load("views")
-    assert state["step"] == 7 and state["means"].tolist() == [[0, 3], [1, 4], [2, 5]]
 
 
 def test_only_its_own_job_discards_it(saved):
