@@ -65,7 +65,8 @@ class Cloud:
     def splats(self, *, harmonics: bool = True) -> Splats:
         names = ("quats_wxyz", "log_scales", "opacity_logits", "sh_dc")
         sh_rest = self._table["sh_rest"] if harmonics else self._distances.new_empty(len(self), 0, 3)
-        return Splats(self._table["places"] * self._reach, *(self._table[name] for name in names), sh_rest)
+        columns = {name: self._table[name] for name in names}
+        return Splats(means=self._table["places"] * self._reach, sh_rest=sh_rest, **columns)
 
     def descend(self, usage: Usage, step: int, progress: float) -> None:
         """Spend the gradients of the view that filled `usage`."""
