@@ -14,6 +14,7 @@ from ..matching.tracks import Tracks
 from ..photos.thumbnail import Thumbnail
 from ..workers import Workers
 from .bake import bake_grid, identity_grid
+from .chains import weighted_for_chains
 from .guess import Recolouring, guess_correction, profile_conversion
 from .highlights import lift_highlights
 from .light import modes_at
@@ -63,6 +64,7 @@ def grids_from_overlaps(
     members = [np.flatnonzero(groups == group) for group in range(groups.max() + 1)]
     anchors = [reference if reference in group else _most_typical(group, palettes) for group in members]
     is_anchor = np.isin(np.arange(len(thumbnails)), anchors)
+    overlaps = weighted_for_chains(overlaps, is_anchor)
     parameters = solve_responses(overlaps, is_anchor, in_colour, workers)
     anchor_responses = [Response.of(parameters[anchor]) for anchor in anchors]
 
