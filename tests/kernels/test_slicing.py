@@ -129,6 +129,15 @@ def test_every_pair_of_pixel_types(native, channels):
             assert (result.double() - exact.clamp(0, 1) * white).abs().max() <= 0.5 + 4e-6 * white
 
 
+@pytest.mark.parametrize("grid_size", [(17, 3, 4), (18, 3, 4), (8, 2, 2), (2, 9, 5), (1, 1, 1)], ids=str)
+def test_an_8_bit_photo_with_wide_cells_matches_the_reference(native, grid_size):
+    grids, images = random_problem(((2, 70, 267), grid_size), dtype=torch.uint8)
+    images[:, 0], images[:, 1] = 0, 255
+    exact = 255 * reference64(grids, images).clamp(0, 1)
+    assert (native(grids, images, out_dtype=torch.uint8) - exact).abs().max() <= 0.501
+    assert not native(grids * torch.nan, images, out_dtype=torch.uint8).any()
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16], ids=str)
 def test_the_identity_grid_keeps_every_integer_value(native, dtype):
     values = torch.arange(1 << 16) % (torch.iinfo(dtype).max + 1)

@@ -6,6 +6,7 @@
 #include "rows.h"
 
 #include "../../native/simd.h"
+#include "photos.h"
 #include "x86.h"
 
 namespace chroma3d::slicing::CPU_PATH {
@@ -172,15 +173,10 @@ void confidence_image_grad(const Chunk& chunk, const float* grads, const float* 
     }
 }
 
-KERNEL_INLINE float y_fraction(const Shape& shape, const Strip& strip, int y) {
-    return pixel_position(y, shape.height, shape.rows) - float(strip.cell);
-}
-
-KERNEL_INLINE int64_t row_start(const Shape& shape, const Strip& strip, int y) {
-    return (int64_t(strip.image) * shape.height + y) * shape.width;
-}
-
 void forward(const Forward& problem, const Strip& strip, const Workspace& work) {
+#ifdef __AVX512F__
+    if (photos::suits(problem)) return photos::forward(problem, strip, work);
+#endif
     const Shape& shape = problem.shape;
     const int outputs = result_channels(shape.channels);
     Chunk chunk;

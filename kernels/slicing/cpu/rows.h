@@ -21,6 +21,14 @@ struct Strip {
     int image, cell, begin, end;
 };
 
+KERNEL_INLINE float y_fraction(const Shape& shape, const Strip& strip, int y) {
+    return pixel_position(y, shape.height, shape.rows) - float(strip.cell);
+}
+
+KERNEL_INLINE int64_t row_start(const Shape& shape, const Strip& strip, int y) {
+    return (int64_t(strip.image) * shape.height + y) * shape.width;
+}
+
 // What one thread needs for a strip. Each table has `table_size` floats.
 struct Workspace {
     int table_size;
