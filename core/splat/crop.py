@@ -37,9 +37,11 @@ class CropConfig:
     clearance: float = 0.025  # of the subject's radius, between it and the faces of its region
     stray_share: float = 0.02  # of a place's coverage, that is left outside each face of its box
     views: int = 16  # well spread, in which sky and haze are sought
-    side: int = 256  # pixels, of those views
-    margin: int = 2  # pixels, by which the subject's silhouette is widened
-    max_outside: float = 0.4  # of what a Gaussian draws, the share that may lie outside that silhouette
+    sky_side: int = 256  # pixels, of those views
+    outline_side: int = 512
+    margin: int = 1  # pixels, by which the subject's silhouette is widened
+    # Of what a clear Gaussian draws, and an opaque one, the share that may lie outside that silhouette.
+    max_outside: tuple[float, float] = (0.03, 0.7)
     dark: Triple = (0.12, 0.12, 0.13)  # the background of a bright subject
     light: Triple = (0.94, 0.94, 0.94)  # and of a dark one
     bright_luma: float = 0.4
@@ -118,7 +120,7 @@ class Crop:
 def sky_mask(scene: Scene, views: Sequence[Camera], config: CropConfig = CropConfig()) -> Tensor:
     """Mask the sky, the bits of it that hang about roofs, and the dome that closes the scene: [G]."""
     layout = SceneLayout.of(scene.splats, views, scene.up)
-    views = _small_views(views, layout.viewing_distance, config)
+    views = _small_views(views, layout.viewing_distance, config.sky_side, config)
     sky = segment_sky(scene.splats, layout, views, scene.backdrop).share.cpu() > 0.5
     if scene.backdrop:
         return sky | scene.backdrop.mask(len(sky))
@@ -143,7 +145,7 @@ def crop_to_subject(
         return Crop.of(scene, torch.zeros_like(candidates), None, config)
     if subject.is_cut_out and are_guessed:
         return Crop.of(scene, candidates, None, config)
-    means, views = splats.means.numpy(force=True), _small_views(views, subject.radius, config)
+    means = splats.means.numpy(force=True)
     if not subject.is_framed:
         shares = config.stray_share, 1 - config.stray_share
         low, high = (weighted_quantile(means, subject.coverage, share) for share in shares)
@@ -154,13 +156,14 @@ def crop_to_subject(
     if not crop.kept.any():
         return crop
     solid = splats.select(torch.from_numpy(subject.members))
+    views = _small_views(views, subject.radius, config.outline_side, config)
     is_haze = torch.from_numpy(_outside_silhouettes(crop.apply(scene).splats, solid, views, config))
     kept = crop.kept.masked_scatter(crop.kept, ~is_haze)
     return replace(crop, kept=kept, log_scales=crop.log_scales[~is_haze], up=subject.up)
 
 
-def _small_views(views: Sequence[Camera], distance: float, config: CropConfig) -> list[Camera]:
-    return [view.with_long_side(config.side) for view in farthest_views(views, distance, config.views)]
+def _small_views(views: Sequence[Camera], distance: float, side: int, config: CropConfig) -> list[Camera]:
+    return [view.with_long_side(side) for view in farthest_views(views, distance, config.views)]
 
 
 def _hull(points: np.ndarray, subject: Subject, config: CropConfig) -> Region:
@@ -182,4 +185,5 @@ def _outside_silhouettes(
     silhouettes = (render_image(solid, view).alpha > 0.5 for view in views)
     outside = (~ndimage.binary_fill_holes(dilate(mask, 2 * config.margin + 1)) for mask in silhouettes)
     drawn, drawn_outside = pixel_sums(splats, views, outside)
-    return drawn_outside > config.max_outside * drawn
+    allowed = np.interp(splats.opacity_logits.sigmoid().numpy(force=True), (0, 1), config.max_outside)
+    return drawn_outside > allowed * drawn
