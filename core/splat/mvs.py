@@ -18,7 +18,7 @@ import cv2
 import numpy as np
 from scipy.spatial import KDTree
 
-from ..filters import WindowStatistics, label_regions, push_pull, ramp
+from ..filters import WindowStatistics, label_regions, push_pull
 from ..geometry import Camera
 from ..io.image import shrink_mask
 from ..runtime import Workers
@@ -55,14 +55,6 @@ class StereoConfig:
     jump_penalty: float = 1.2  # and for any other
     consistency_tolerance: float = 0.04  # within it, two views' depths are the same surface
     min_speckle: int = 40  # pixels; a smaller patch of depths is chance, unless two views confirm it
-
-    # Carving the depths that were only interpolated
-    carving_side: int = 64  # pixels
-    carving_views: int = 16  # the nearest
-    clearance: float = 0.8  # of the way from a camera to the nearest known thing: nothing is guessed nearer
-    max_push: float = 4.0  # a factor of depth
-    push_cost: float = 0.5  # for a factor of e, where one photo's conflict costs 1
-    colour_conflict: tuple[float, float] = (0.05, 0.2)  # differences that cost nothing, and 1
 
     # The initial surface
     min_points: int = 8  # fewer say nothing about a surface
@@ -269,52 +261,6 @@ def semi_global_costs(costs: np.ndarray, config: StereoConfig) -> np.ndarray:
         forward, backward = np.split(paths, 2, axis=2)
         total += np.moveaxis(forward + backward[::-1], 0, axis)
     return total
-
-
-def carve_guess(
-    view: StereoView,
-    guess: np.ndarray,
-    others: Sequence[tuple[StereoView, np.ndarray]],
-    config: StereoConfig,
-    *,
-    by_colour: bool,
-) -> np.ndarray:
-    """Push an interpolated inverse depth back, until it hides nothing that the other photos show.
-
-    This is space carving (Kutulakos and Seitz 2000). A point is in the way of a photo if it stands before a
-    surface that the photo measured, or right beside its camera or, with `by_colour`, if the photo has another
-    colour there.
-
-    Args:
-        others: Views, each with its measured inverse depth.
-    """
-    camera = view.camera.downscaled(config.carving_side)
-    size, factors = (camera.width, camera.height), np.geomspace(1, config.max_push, 16, dtype=np.float32)
-    depths = factors[:, None, None] / cv2.resize(guess, size, interpolation=cv2.INTER_AREA)
-    rays = np.moveaxis(camera.rays(), 2, 0)[:, None]
-    points = (camera.position[:, None, None, None] + rays * depths).reshape(3, -1, camera.width)
-    colours = np.tile(cv2.resize(view.rgb, size, interpolation=cv2.INTER_AREA), (len(factors), 1, 1))
-    grey = cv2.cvtColor(view.rgb, cv2.COLOR_RGB2GRAY) / np.float32(255)
-    contrast = cv2.resize(
-        np.sqrt(abs(WindowStatistics.of(grey, 9).variance)), size, interpolation=cv2.INTER_AREA
-    )
-    allowance = np.tile(2 * contrast, (len(factors), 1))  # a texture differs from itself, a little displaced
-    conflicts = np.zeros(points.shape[1:], np.float32)
-    for other, measured in others:
-        (x, y), depth = other.camera.remap_coordinates(points)
-        surface = cv2.remap(np.where(other.valid, measured + 1e-20, 0), x, y, cv2.INTER_NEAREST) * (depth > 0)
-        conflicts += (surface > 1e-19) & (surface * depth < 1 - 3 * config.consistency_tolerance)
-        offsets = points - other.camera.position[:, None, None]
-        conflicts += np.einsum("cij,cij->ij", offsets, offsets) < (config.clearance * other.clearance) ** 2
-        if by_colour:
-            theirs = cv2.remap(cv2.blur(other.rgb, (5, 5)), x, y, cv2.INTER_NEAREST)
-            error = cv2.cvtColor(cv2.absdiff(theirs, colours), cv2.COLOR_RGB2GRAY) / np.float32(255)
-            conflicts += ((surface > 0) & (surface < 1e-19)) * ramp(
-                error - allowance, *config.colour_conflict
-            )
-    costs = np.minimum(conflicts, 3).reshape(depths.shape) + config.push_cost * np.log(factors)[:, None, None]
-    chosen = factors[semi_global_costs(costs, config).argmin(axis=0)]
-    return guess / cv2.resize(chosen, guess.shape[::-1])
 
 
 def filter_by_consistency(

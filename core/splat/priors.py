@@ -17,8 +17,9 @@ from ..geometry import Camera, dominant_normal, estimate_up
 from ..io.metadata import stored_planes, upright
 from ..models.segmentation.model import Segmentation, Segmenter, load_segmenter
 from ..runtime import Workers, thread_limit
+from .free_space import FreeSpaceConfig, carve_depth_maps
 from .ground import GroundConfig, fit_ground, has_ground
-from .mvs import StereoConfig, StereoView, carve_guess, complete_depth, multi_view_stereo, select_neighbours
+from .mvs import StereoConfig, StereoView, complete_depth, multi_view_stereo, select_neighbours
 from .views import Capture, View
 
 # Shares of the dome's radius. Viewers sort by depth along the axis, which brings the dome's discs at the side
@@ -42,6 +43,7 @@ class PriorConfig:
     min_sky_share: float = 0.005  # of the keyframes' pixels; less is taken for errors, and the scene has none
     max_measured_sky: float = 0.3  # a region of which stereo finds more than this to be nearer is no sky
 
+    free_space: FreeSpaceConfig = field(default_factory=FreeSpaceConfig)
     ground: GroundConfig = field(default_factory=GroundConfig)
 
 
@@ -135,23 +137,31 @@ def estimate_priors(
 
     keyframes = [views[key] for key in keys]
     key_depths, key_neighbours = multi_view_stereo(keyframes, typical_depth, stereo, workers)
-    measured = dict(zip(keys, key_depths, strict=True))
     light_varies = sky_change(keyframes, skies, key_neighbours) > config.sky_tolerance
     others = sorted(set(range(len(views))) - set(keys))
     segments |= segment(others, config.dinov2_side if light_varies else None)
 
+    raw = {index: views[index].sparse_depth for index in others} | dict(zip(keys, key_depths, strict=True))
+    sky_masks = {
+        index: _unless_measured(
+            (segments[index].sky > 0.5) & views[index].valid & has_sky,
+            known > 1 / (config.cloud_distance * scene_scale),
+            config,
+        )
+        for index, known in raw.items()
+    }
+    key_depths = [raw[key] * ~sky_masks[key] for key in keys]
+    carved = carve_depth_maps(
+        keyframes, key_depths, typical_depth, config.free_space, stereo, workers, by_colour=not light_varies
+    )
+
     def complete(index: int) -> ViewPriors:
-        view, found, is_keyframe = views[index], segments.pop(index), index in measured
-        camera, known = view.camera, measured.get(index, view.sparse_depth)
-        near = known > 1 / (config.cloud_distance * scene_scale)
-        sky = _unless_measured((found.sky > 0.5) & view.valid & has_sky, near, config)
-        known = known * ~sky
-        guess = complete_depth(known, typical_depth, stereo)
+        view, found, sky, is_keyframe = views[index], segments.pop(index), sky_masks[index], index in keys
+        camera, known = view.camera, raw[index] * ~sky
         if is_keyframe:
-            nearest = sorted(keys, key=lambda key: float(np.linalg.norm(positions[key] - positions[index])))
-            nearest = [key for key in nearest if views[key].photo != view.photo][: stereo.carving_views]
-            nearby = [(views[key], measured[key]) for key in nearest]
-            guess = view.above_ground(carve_guess(view, guess, nearby, stereo, by_colour=not light_varies))
+            known, guess = carved[keys.index(index)]
+        else:
+            guess = complete_depth(known, typical_depth, stereo)
         dome_depth = sky_distance / np.sqrt(camera.rays() ** 2 @ np.ones(3, np.float32))
         depth = 1 / np.maximum(np.where(known > 0, known, guess), 1 / (_FARTHEST_SURFACE * dome_depth))
         no_tokens = np.zeros((camera.height // 16 + 1, camera.width // 16 + 1, 0), np.float32)
