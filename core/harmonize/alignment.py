@@ -208,4 +208,5 @@ def _pixel_grid(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _inside(xy: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return cv2.inRange(xy, np.zeros(2), np.array([shape[1] - 1.0, shape[0] - 1.0])) > 0
+    x, y = cv2.split(xy)
+    return (np.minimum(x, y) >= 0) & (x <= shape[1] - 1) & (y <= shape[0] - 1)

@@ -18,6 +18,7 @@ class HighlightConfig:
     """How far whites are lifted, and where the shoulder and the toe lie."""
 
     max_lift: float = 0.1  # of a blown white: a steeper end to the tone curve would show as a contour
+    clipping: tuple[float, float] = (0.96, 1.0)  # from a channel that is trusted, to one that is only a bound
     # Where the shoulder starts: usually, and under a blown reference.
     knees: tuple[float, float] = (0.8, 0.95)
     top: float = 0.995  # a channel above this counts as clipped
@@ -32,10 +33,14 @@ class HighlightConfig:
 
 
 def lift_highlights(rgb: np.ndarray, mapped: np.ndarray, config: HighlightConfig) -> np.ndarray:
-    """Give blown whites in `rgb` back some of the brightness that they lost in `mapped`.
+    """Give what is clipped in `rgb` back some of the brightness that it lost in `mapped`.
 
-    A blown white was brighter than it shows, so darkening it with the rest would turn it grey.
+    It was brighter than it shows. So darkening a blown white with the rest would turn it grey, and darkening
+    a clipped channel below the others would give the opposite hue, as cyan where red was clipped.
     """
+    low, high = config.clipping
+    behind_before, behind = (each.max(axis=-2, keepdims=True) - each for each in (rgb, mapped))
+    mapped = mapped + ((rgb - low) / (high - low)).clip(0, 1) * (behind - behind_before).clip(0)
     darkened = rgb.max(axis=-2, keepdims=True) - mapped.max(axis=-2, keepdims=True)
     return mapped + blown_share(rgb) * darkened.clip(0, config.max_lift)
 

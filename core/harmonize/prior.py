@@ -12,6 +12,7 @@ import numpy as np
 from .response import BRIGHTNESS, DESATURATION, FALLOFF, FLARE, GAIN, MIX, PARAMETER_COUNT, SLOPES, TINT
 
 _FROZEN = 1e-4  # the standard deviation of parameters that are held at zero
+_INVISIBLE = 3e-3  # that of a field which moves no pixel by a level
 _PIECES = np.arange(SLOPES.stop - SLOPES.start)
 
 
@@ -28,8 +29,10 @@ class PriorConfig:
     brightness_field_std: float = 0.1
     tint_field_std: float = 0.03
     # Gloss and parallax pass for fields of about these sizes, which are best left alone.
-    negligible_brightness_field: float = 0.035
-    negligible_tint_field: float = 0.006
+    negligible_brightness_field: float = 0.05
+    negligible_tint_field: float = 0.01
+    # Larger ones get this much more room, as the evidence update sees only each photo's own block.
+    field_slack: float = 1.3
     # Cameras differ freely in saturation, but only this much in the rest of the matrix, however wild the
     # collection. A looser matrix explains another sky or another sun by turning red to purple.
     hue_mixing_std: float = 0.05
@@ -68,6 +71,11 @@ class ResponsePrior:
         self._blocks = _blocks(config)
         self._stds = np.array([np.full(len(anchors), block.initial_std) for block in self._blocks])
 
+    @property
+    def allows_fields(self) -> bool:
+        """Whether any photo may still have a field of light that could be seen."""
+        return bool(self._stds[[block.is_field for block in self._blocks]].max() > _INVISIBLE)
+
     def precision(self, count: int) -> np.ndarray:
         """Build the precision matrices [N, count, count] of each photo's first `count` parameters."""
         config, precision = self._config, np.zeros((len(self._anchors), PARAMETER_COUNT, PARAMETER_COUNT))
@@ -104,8 +112,10 @@ class ResponsePrior:
                 weights=[(photos - 1) ** 2, config.initial_weight],
             )
             variance = (squared_norm + config.collection_weight * pooled) / (gamma + config.collection_weight)
-            significance = variance / (variance + block.negligible**2)
-            self._stds[index] = np.maximum(np.sqrt(variance) * significance**2, _FROZEN)
+            std = np.sqrt(variance)
+            if block.is_field:
+                std *= config.field_slack / (1 + (block.negligible / np.maximum(std, _FROZEN)) ** 8)
+            self._stds[index] = np.maximum(std, _FROZEN)
 
 
 def _blocks(config: PriorConfig) -> tuple[_Block, ...]:

@@ -86,7 +86,8 @@ class SolverConfig:
     field_steps: int = 5  # then also the fields of light
     field_prior_step: int = 2  # which of those re-estimates the fields' prior: a second would shrink it again
     max_slope_step: float = 0.7  # the largest relative change of a tone curve's slope in one step
-    gain_samples: int = 96  # of each overlap, that the first steps need
+    rough_steps: tuple[int, ...] = (0, 1, 2, 3, 4, 5, 7)  # that only prepare for the next, and so ...
+    rough_samples: int = 96  # ... need only so many samples of each overlap
     max_cg_iterations: int = 60
     pairs_per_batch: int = 8  # enough for numpy to release the GIL, few enough to stay in the cache
     near_links: int = 3  # a photo is near its anchor if so many overlaps lead there
@@ -134,13 +135,15 @@ def solve_responses(
         for chunk in _chunks(list(alike), size)
     ]
     batches = [OverlapBatch.stack(chunk) for chunk in chunks]
-    few = [OverlapBatch.stack(chunk, config.gain_samples) for chunk in _chunks(ordered, 4 * size)]
+    few = [OverlapBatch.stack(chunk, config.rough_samples) for chunk in _chunks(ordered, 4 * size)]
     field_prior_step = config.gain_steps + config.global_steps + config.field_prior_step
     previous = np.empty((len(anchors), 0))
     with workers.progress(len(schedule), "Solving") as bar:
         for number, count in enumerate(schedule):
+            if not prior.allows_fields:
+                count, parameters[:, GLOBAL_COUNT:] = GLOBAL_COUNT, 0
             system, gradient = normal_equations(
-                few if count == GAIN.stop else batches,
+                few if number in config.rough_steps else batches,
                 parameters,
                 in_colour,
                 moved,

@@ -44,3 +44,11 @@ def test_blacks_that_another_light_would_turn_milky_stay_black(darkest, other_li
     result = Toe.of(lambda rgb, xy: rgb + 0.15, pixels, ramp(0), other_light, HighlightConfig())(lifted)
     assert result[0, 0] == pytest.approx((pixels.rgb if lowered else lifted)[0, 0], abs=0.01)
     assert result[0, -1] == lifted[0, -1] and (np.diff(result) > 0).all()
+
+
+def test_a_clipped_channel_is_not_darkened_below_the_others():
+    rgb = np.array([[1, 0.9, 0.6], [1, 0.2, 0.1], [0.9, 0.8, 0.6]], np.float32).T  # cream, red, unclipped
+    mapped = rgb * np.array([[0.5], [0.7], [1]], np.float32)
+    lifted = lift_highlights(rgb, mapped, CONFIG)
+    assert np.allclose(lifted[:, 0], [0.63, 0.63, 0.6])  # and not cyan
+    assert np.array_equal(lifted[:, 1:], mapped[:, 1:])
