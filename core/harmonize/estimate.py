@@ -35,6 +35,7 @@ from .sky import find_skies
 from .steadiness import Steadiness
 
 ALL_KEPT = "the photos agree in colour, so none was recoloured"
+_LEAST_PIXELS = 100  # of a reference's thumbnail, to tell its colours
 
 
 @dataclass(frozen=True)
@@ -240,8 +241,10 @@ def harmonize(
     """
     thumbnails, reference = photos.thumbnails, photos.reference
     assert reference is not None
-    if (valid := thumbnails[reference].valid) is not None and not valid.any():
-        cause = "is wholly transparent or masked, so it has no colours to match; choose another reference"
+    if (valid := thumbnails[reference].valid) is not None and valid.sum() < min(
+        _LEAST_PIXELS, valid.size / 2
+    ):
+        cause = "is transparent or masked all over, so it has no colours to match; choose another reference"
         raise InputError(f"{photos.reference_entry.path}: {cause}", settings=["ref"])
     if weights and not matching:
         columns = max(weights.config.columns, GridConfig.columns)

@@ -141,6 +141,11 @@ def guess_as_overlap(
     )
 
 
+def gain_of(guess: Overlap) -> np.ndarray:
+    """Measure the triple by which a guess changes its photo's average."""
+    return _average(guess.rgb[1]) - _average(guess.rgb[0])
+
+
 def _average(rgb: np.ndarray) -> np.ndarray:
     """Measure the triple of colours [3, S]. A mean of roots heeds neither shadows nor lamps too much."""
     levels = np.sqrt(srgb_to_linear(rgb.clip(0, 1))).mean(axis=1) ** 2

@@ -17,8 +17,7 @@ from .correspondences import Overlap
 class HighlightConfig:
     """How far whites are lifted, and where the shoulder and the toe lie."""
 
-    max_lift: float = 0.1  # of a blown white: a steeper end to the tone curve would show as a contour
-    clipping: tuple[float, float] = (0.96, 1.0)  # from a channel that is trusted, to one that is only a bound
+    max_lift: float = 0.05  # of a blown white: a steeper end to the tone curve would bring out JPEG's blocks
     # Where the shoulder starts: usually, and under a blown reference.
     knees: tuple[float, float] = (0.8, 0.95)
     top: float = 0.995  # a channel above this counts as clipped
@@ -27,22 +26,25 @@ class HighlightConfig:
         0.01  # that it may fall beyond that, so that a channel just short of clipping stays so
     )
     may_clip: float = 0.005  # the share of a photo's pixels, such as lamps and glints
+    least_kept: float = 0.5  # of a channel, beyond what all colours lose in it
     black_share: float = 0.01  # of a photo's pixels, that lie below its black point
     deep_black: float = 0.1  # of the median luma: a photo with a higher black point shows nothing black
     toe_length: float = 3  # in multiples of what it takes off the black point
 
 
 def lift_highlights(rgb: np.ndarray, mapped: np.ndarray, config: HighlightConfig) -> np.ndarray:
-    """Give what is clipped in `rgb` back some of the brightness that it lost in `mapped`.
+    """Give blown whites in `rgb` back some of the brightness that they lost in `mapped`.
 
-    It was brighter than it shows. So darkening a blown white with the rest would turn it grey, and darkening
-    a clipped channel below the others would give the opposite hue, as cyan where red was clipped.
+    A blown white was brighter than it shows, so darkening it with the rest would turn it grey.
     """
-    low, high = config.clipping
-    behind_before, behind = (each.max(axis=-2, keepdims=True) - each for each in (rgb, mapped))
-    mapped = mapped + ((rgb - low) / (high - low)).clip(0, 1) * (behind - behind_before).clip(0)
     darkened = rgb.max(axis=-2, keepdims=True) - mapped.max(axis=-2, keepdims=True)
     return mapped + blown_share(rgb) * darkened.clip(0, config.max_lift)
+
+
+def keep_shadows(rgb: np.ndarray, mapped: np.ndarray, config: HighlightConfig) -> np.ndarray:
+    """Keep each channel of `mapped` above a share of its value in `rgb`, so that none is crushed to zero."""
+    darkening = (mapped.mean(axis=-1, keepdims=True) / (rgb.mean(axis=-1, keepdims=True) + 1e-6)).clip(0, 1)
+    return np.maximum(mapped, config.least_kept * darkening * rgb)
 
 
 @dataclass(frozen=True)

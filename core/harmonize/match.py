@@ -10,6 +10,7 @@ A grid is fitted to that, and checked at the photo's matches. It needs no poses,
 prediction as its prior if there is one. N counts the photos.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -31,8 +32,8 @@ from .bilateral_grid import (
     slice_samples,
 )
 from .correspondences import Overlap, OverlapConfig, find_overlaps, viewpoint_change
-from .guess import GuessConfig, guess_as_overlap, matching_average, prior_share, temper_guess
-from .highlights import HighlightConfig, Shoulder, Toe, lift_highlights
+from .guess import GuessConfig, gain_of, guess_as_overlap, matching_average, prior_share, temper_guess
+from .highlights import HighlightConfig, Shoulder, Toe, keep_shadows, lift_highlights
 from .network import UncertainGrids
 from .residual_field import ResidualFieldConfig, fit_residual_field
 from .response import BRIGHTNESS, GLOBAL_COUNT, CameraResponse
@@ -118,7 +119,7 @@ def match_grids(
             changing.append(photo)
     untouched = kept | ~np.isin(groups, groups[changing])
 
-    corrections = _Corrections(overlaps, guesses, cameras, reference, pixels, moved, workers, config)
+    corrections = _Corrections(overlaps, guesses, guessed, cameras, reference, pixels, moved, workers, config)
     identity, shares = identity_grid(config.grid), steadiness.shares(reference, config.steadiness)
 
     def full_grid(photo: int) -> np.ndarray:
@@ -185,6 +186,7 @@ class _Corrections:
     """The cameras' responses, solved; and from them each photo's grid.
 
     Args:
+        guessed: [N] bool, photos that only their guess links to the reference.
         cameras: [N], numbered from 0. Photos that agree as they are have the same one.
         moved: How surely the viewpoint changes, in 0..1.
     """
@@ -193,6 +195,7 @@ class _Corrections:
         self,
         overlaps: Sequence[Overlap],
         guesses: Sequence[Overlap],
+        guessed: np.ndarray,
         cameras: np.ndarray,
         reference: int,
         pixels: Sequence[PixelSample],
@@ -215,8 +218,17 @@ class _Corrections:
         anchors = np.arange(len(self._in_colour)) == self._reference
         overlaps = discount_crushed_samples(between_cameras(overlaps), anchors, config.solver)
         self._seen_from = _overlaps_by_photo(overlaps, self._in_colour)
+        gains = defaultdict(list)
+        for guess in between_cameras([each for each in guesses if guessed[each.pair[0]]]):
+            gains[guess.pair[0]].append(gain_of(guess))
         self._parameters = solve_responses(
-            [*overlaps, *between_cameras(guesses)], anchors, self._in_colour, moved, workers, config.solver
+            [*overlaps, *between_cameras(guesses)],
+            anchors,
+            self._in_colour,
+            moved,
+            workers,
+            config.solver,
+            {camera: np.mean(own, axis=0) for camera, own in gains.items()},
         )
         fields = self._parameters[~anchors, BRIGHTNESS]
         self._unevenness = float(np.median(np.sqrt((fields**2).mean(axis=1)))) if len(fields) else 0
@@ -258,7 +270,7 @@ class _Corrections:
         camera, own, config = self._cameras[photo], self._pixels[photo], self._config
         shared = [each for each in self._seen_from[camera] if each.pair[1] == self._reference]
         shoulder, fit = Shoulder.of(mapping, own, shared, config.highlights), GridFit.of(own.rgb, config.grid)
-        mapped = mapping(fit.colours, fit.positions)
+        mapped = keep_shadows(fit.colours, mapping(fit.colours, fit.positions), config.highlights)
         mapped = mapped if self._in_colour[camera] else grey_colours(mapped)
         grid = fit(shoulder(fit.colours, mapped))
         lowered = shoulder.lowered_for(grid, own, config.highlights)

@@ -9,7 +9,7 @@ B counts the function's terms, P a photo's overlaps and S the samples of each.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
@@ -19,6 +19,8 @@ from .bilateral_grid import PixelSample
 from .correspondences import Overlap, OverlapBatch, viewpoint_change
 from .response import field_basis
 from .solver import CHI2_MEDIAN_1, NoiseModel, weighted_median
+
+_SKY_BLUE = np.array([-0.55, 0.09, 0.83], np.float32)  # from grey, at one luma
 
 SolvedColours = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # of photos, colours and positions
 
@@ -33,10 +35,11 @@ class ResidualFieldConfig:
     irls_iterations: int = 4
     midway: float = 0.2  # how far towards a neighbour's colours the instruments are taken
     ground_stiffness: float = 1500  # the precision with which the field is held at zero, over the whole frame
-    sky_stiffness: float = 12000  # and that with which the sky is held where it should be
+    sky_stiffness: float = 60000  # and that with which another day's sky is held where it should be
     sky_kept: float = 0.6  # the share of its lost brightness that a sky gets back under another light
     washed_out: float = 0.75  # the luma beyond which a brightened sky gives back as much
-    overcast: float = 0.1  # the saturation of a sky that still counts as grey, and then keeps its hue
+    overcast: float = 0.08  # how far from grey a sky's colour, over its luma, may be and still be natural
+    blue_hues: float = 0.5  # and how much further from sky blue, for each unit of that
     negligible: float = 0.03  # a smaller field fades to none if it can only be gloss
     even_light: float = 0.003  # the light has not changed if the solved fields are smaller than this
 
@@ -86,7 +89,9 @@ def fit_residual_field(
     trust = config.reference_weight ** (1 - gloss**4)
     trusts = [trust if part.overlaps.pairs[0, 1] == reference else 1 for part in parts]
     own = solved(np.array(best[0].pair[0]), pixels.rgb, pixels.xy)
-    prior, wanted = _prior(pixels, own, other_light, config)
+    other_sky = 1 - float(np.median(np.vstack([part.same_sky(noise) for part in parts])))
+    other_sky *= max(moved, other_light)  # from one spot, in one light, it is the same sky
+    prior, wanted = _prior(pixels, own, other_sky, config)
 
     coefficients = np.zeros((3, len(design)), np.float32)
     for _ in range(config.irls_iterations):
@@ -103,24 +108,27 @@ def fit_residual_field(
 
 
 def _prior(
-    pixels: PixelSample, solved: np.ndarray, other_light: float, config: ResidualFieldConfig
+    pixels: PixelSample, solved: np.ndarray, other_sky: float, config: ResidualFieldConfig
 ) -> tuple[np.ndarray, np.ndarray]:
     """Hold the field at the photo's own pixels, of `solved` colours [3, S]: its terms [B, B] and [B, 3].
 
-    What no match covers stays as solved. But a sky does not change with the light on the subject. So under
-    `other_light`, in 0..1, a darkened or washed-out one is drawn back towards the brightness that it had, and
-    a grey one keeps its hue.
+    What no match covers stays as solved. But a sky does not change with the light on the subject. So as far
+    as it is an `other_sky`, in 0..1, a darkened or washed-out one is drawn back towards the brightness that
+    it had, and one that is grey or blue keeps its hue.
     """
     design = _design(solved, pixels.xy, config.modes)
     ground, sky = (
         design * each / len(pixels.sky)
-        for each in (config.ground_stiffness, config.sky_stiffness * pixels.sky)
+        for each in (config.ground_stiffness, config.sky_stiffness * other_sky**4 * pixels.sky)
     )
     before, after = ((LUMA @ rgb).clip(0.02) for rgb in (pixels.rgb, solved))
     luma = after + config.sky_kept * (after.clip(before, before.clip(config.washed_out)) - after)
-    grey = np.exp(-((np.ptp(pixels.rgb, axis=0) / before / config.overcast) ** 4))
-    wanted = luma * (grey * pixels.rgb / before + (1 - grey) * solved / after)
-    return np.eye(len(design)) + (ground + sky) @ design.T, other_light * sky @ (wanted - solved).T
+    chroma = pixels.rgb / before - 1
+    blueness = (_SKY_BLUE @ chroma).clip(0)
+    cast = np.linalg.norm(chroma - np.outer(_SKY_BLUE, blueness), axis=0)
+    natural = np.exp(-((cast / (config.overcast + config.blue_hues * blueness)) ** 4))
+    wanted = luma * (natural * pixels.rgb / before + (1 - natural) * solved / after)
+    return np.eye(len(design)) + (ground + sky) @ design.T, sky @ (wanted - solved).T
 
 
 @dataclass(frozen=True)
@@ -158,6 +166,11 @@ class _Equations:
     def same_light(self, noise: NoiseModel) -> np.ndarray:
         """Rate how surely each pair was taken in one light: [P, 1] in 0..1."""
         return noise.one_light(self.overlaps, self.residual.reshape(3, *self.weight.shape).swapaxes(0, 1))
+
+    def same_sky(self, noise: NoiseModel) -> np.ndarray:
+        """Likewise, by the plain areas. Two days may light a facade alike, under different skies."""
+        plain = replace(self.overlaps, subject=(1 - self.overlaps.subject) ** 8)
+        return replace(self, overlaps=plain).same_light(noise)
 
     def precision(self, coefficients: np.ndarray, noise: NoiseModel) -> np.ndarray:
         """Weigh the samples [P S] as the solver does: by each overlap's own scale, and by Cauchy's."""

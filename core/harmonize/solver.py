@@ -11,7 +11,7 @@ is common to both then leaves the residual alone, and nothing is gained by it.
 N counts photos, P pairs, S a pair's samples, and K the parameters of a photo that a step frees.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
@@ -109,6 +109,7 @@ def solve_responses(
     moved: float,
     workers: Workers,
     config: SolverConfig,
+    guessed_gains: Mapping[int, np.ndarray] | None = None,
 ) -> np.ndarray:
     """Find the camera responses under which the photos agree, by Gauss-Newton from the identity.
 
@@ -116,6 +117,8 @@ def solve_responses(
         anchors: [N] bool, one photo in each group that overlaps connect.
         in_colour: [N] bool, False for a black-and-white photo.
         moved: How surely the viewpoint changes, in 0..1, and with it the gloss.
+        guessed_gains: For photos that only a guess links to the anchor, the GAIN [3] that it asks for. Their
+            prior is centred there. Centred on no change, it would overrule the guess as it tightens.
 
     Returns:
         [N, PARAMETER_COUNT] parameters of `CameraResponse`.
@@ -137,20 +140,24 @@ def solve_responses(
     batches = [OverlapBatch.stack(chunk) for chunk in chunks]
     few = [OverlapBatch.stack(chunk, config.rough_samples) for chunk in _chunks(ordered, 4 * size)]
     field_prior_step = config.gain_steps + config.global_steps + config.field_prior_step
-    previous = np.empty((len(anchors), 0))
+    previous, expected = np.empty((len(anchors), 0)), np.zeros_like(parameters)
     with workers.progress(len(schedule), "Solving") as bar:
         for number, count in enumerate(schedule):
             if not prior.allows_fields:
                 count, parameters[:, GLOBAL_COUNT:] = GLOBAL_COUNT, 0
+            for photo, gain in (guessed_gains or {}).items():
+                expected[photo, GAIN] = parameters[anchors.argmax(), GAIN] + gain
+            precision = prior.precision(count)
             system, gradient = normal_equations(
                 few if number in config.rough_steps else batches,
                 parameters,
                 in_colour,
                 moved,
-                prior.precision(count),
+                precision,
                 workers,
                 config,
             )
+            gradient -= (precision @ expected[:, :count, None])[..., 0]
             step = system.solve(-gradient, GLOBAL_COUNT, config.max_cg_iterations)
             steepest = abs(step[:, SLOPES]).max(axis=1, keepdims=True, initial=0)
             step /= np.maximum(steepest / config.max_slope_step, 1)
@@ -161,7 +168,7 @@ def solve_responses(
             step[:, SLOPES] = np.log1p(step[:, SLOPES])  # colours are linear in a slope, not in its logarithm
             parameters[:, :count] += step
             if same_unknowns and count >= GLOBAL_COUNT:
-                prior.update(parameters, system.diagonal, fields=number == field_prior_step)
+                prior.update(parameters - expected, system.diagonal, fields=number == field_prior_step)
             bar.update()
     return parameters
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from chroma3d.core.harmonize.bilateral_grid import PixelSample
-from chroma3d.core.harmonize.highlights import HighlightConfig, Shoulder, Toe, lift_highlights
+from chroma3d.core.harmonize.highlights import HighlightConfig, Shoulder, Toe, keep_shadows, lift_highlights
 from varied_views import exposed, harmonized, views_in_a_row
 
 CONFIG = HighlightConfig()
@@ -13,7 +13,14 @@ def test_only_whites_that_were_darkened_are_lifted():
     assert np.array_equal(lift_highlights(GREYS, 1.2 * GREYS, CONFIG), 1.2 * GREYS)
     lifted = lift_highlights(GREYS, 0.92 * GREYS, CONFIG)
     assert np.array_equal(lifted[:, :225], 0.92 * GREYS[:, :225])
-    assert lifted[:, -1] == pytest.approx(1)
+    assert np.diff(lifted).max() < 2.1 / 255  # or JPEG's blocks would show in a bright sky
+    assert lifted[:, -1] == pytest.approx(0.97)
+
+
+def test_no_channel_is_crushed_to_zero_but_a_darker_exposure_is_left_alone():
+    assert (np.diff(keep_shadows(GREYS, 1.2 * GREYS - 0.2, CONFIG).clip(0)) > 0).all()
+    darker = GREYS * np.array([[0.1], [0.4], [1]], np.float32)
+    assert np.array_equal(keep_shadows(GREYS, darker, CONFIG), darker)
 
 
 def test_a_shoulder_keeps_tones_apart_up_to_its_white():
@@ -44,11 +51,3 @@ def test_blacks_that_another_light_would_turn_milky_stay_black(darkest, other_li
     result = Toe.of(lambda rgb, xy: rgb + 0.15, pixels, ramp(0), other_light, HighlightConfig())(lifted)
     assert result[0, 0] == pytest.approx((pixels.rgb if lowered else lifted)[0, 0], abs=0.01)
     assert result[0, -1] == lifted[0, -1] and (np.diff(result) > 0).all()
-
-
-def test_a_clipped_channel_is_not_darkened_below_the_others():
-    rgb = np.array([[1, 0.9, 0.6], [1, 0.2, 0.1], [0.9, 0.8, 0.6]], np.float32).T  # cream, red, unclipped
-    mapped = rgb * np.array([[0.5], [0.7], [1]], np.float32)
-    lifted = lift_highlights(rgb, mapped, CONFIG)
-    assert np.allclose(lifted[:, 0], [0.63, 0.63, 0.6])  # and not cyan
-    assert np.array_equal(lifted[:, 1:], mapped[:, 1:])

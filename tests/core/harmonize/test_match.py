@@ -111,7 +111,7 @@ def test_a_blown_sky_does_not_turn_grey_when_its_photo_is_darkened():
     bright = exposed(truth[1], 0.3)
     bright[:40, -20:] = 255  # beyond the reference's edge
     results, _ = harmonized([truth[0], bright])
-    assert results[1][:40, -20:].min() >= 250
+    assert results[1][:40, -20:].min() >= 243  # the exposure alone would give 232
 
 
 @pytest.mark.slow
@@ -150,6 +150,19 @@ def test_a_separate_group_agrees_within_itself_and_is_guessed():
     assert solution.guessed.tolist() == [False, True, True]
     assert psnr(results[1][:, 40:], results[2][:, :-40]) > 38
     assert results[1].mean() > 1.5 * exposed(far, -3).mean()
+
+
+def test_a_dark_group_that_nothing_links_is_brightened_as_one_such_photo_is():
+    lit = [
+        exposed(view, stops)
+        for view, stops in zip(views_in_a_row(4, step=30), (0, -0.3, 0.2, -0.5), strict=True)
+    ]
+    other = texture(1, 110, (240, 400))
+    dark = [exposed(other[:, left : left + 320], -4) for left in (0, 40, 80)]
+    (*_, alone), _ = harmonized([*lit, dark[0]])
+    results, solution = harmonized([*lit, *dark])
+    assert solution.guessed[4:].all() and alone.mean() > 2 * dark[0].mean()
+    assert results[4].mean() == pytest.approx(alone.mean(), rel=0.1)
 
 
 def test_a_guess_leaves_a_small_difference_alone():

@@ -9,7 +9,7 @@ from chroma3d.core.errors import InputError
 from chroma3d.core.harmonize.estimate import PhotoSet, harmonize
 from chroma3d.core.harmonize.network import UncertainGrids, effective_resistance
 from chroma3d.core.io.collection import PhotoEntry
-from chroma3d.core.io.image import Thumbnail
+from chroma3d.core.io.image import Thumbnail, read_thumbnail
 from chroma3d.core.models.chroma.weights import read_weights
 from chroma3d.core.runtime import Workers
 from chroma3d.core.training.metrics import psnr
@@ -130,7 +130,7 @@ def test_matches_raise_the_confidence_by_how_much_they_cover():
 
 def test_a_reference_with_no_valid_pixel_is_refused():
     view = views_in_a_row(1)[0]
-    with pytest.raises(InputError, match="wholly transparent"):
+    with pytest.raises(InputError, match="transparent or masked"):
         run([Thumbnail(view, np.zeros(view.shape[:2], bool)), view], matching=True)
 
 
@@ -148,3 +148,15 @@ def test_blank_and_tiny_photos_get_finite_grids(level, shape):
     for reference in (0, 1):
         result = run(photos, matching=True, reference=reference)[1]
         assert np.isfinite(result.grids).all() and np.isfinite(result.confidence).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("folder", "name"), [("notre-dame", "5642146713"), ("capricho", "9021960907")])
+def test_another_days_sky_keeps_its_hue(real_data, folder, name):
+    paths = sorted((real_data / "wild" / folder / "images").iterdir())
+    photos = [read_thumbnail(path, 800) for path in paths]
+    index = next(index for index, path in enumerate(paths) if path.name.startswith(name))
+    results, _ = run(photos, matching=True, reference=int(folder == "capricho"))
+    skies = [rgb[:60, 450:560].reshape(-1, 3).mean(axis=0) for rgb in (photos[index].rgb, results[index])]
+    before, after = ((blue - red) / green for red, green, blue in skies)
+    assert after == pytest.approx(before, rel=0.67, abs=0.04)
