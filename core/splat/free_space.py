@@ -91,7 +91,8 @@ def choose_witnesses(view: StereoView, views: Sequence[StereoView], config: Free
         int(other) for other in np.argsort(distances, kind="stable") if views[other].photo != view.photo
     ]
     near, far = others[: config.near_witnesses], others[config.near_witnesses :]
-    return near + far[:: -(len(far) // (config.far_witnesses + 1) + 1)][: config.far_witnesses]
+    parts = np.array_split(far, config.far_witnesses)
+    return near + [int(part[-1]) for part in parts if len(part)]
 
 
 def trim_fattening(view: StereoView, inverse_depth: np.ndarray, config: FreeSpaceConfig) -> np.ndarray:

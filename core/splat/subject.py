@@ -42,9 +42,10 @@ class SubjectConfig:
 
     plane_trials: int = 2000
     plane_tolerance: float = 0.025  # radii
-    plane_refinements: int = 3
+    plane_refinements: int = 20
     min_floor_support: float = 0.05  # the share of the coverage within reach that lies on it
     max_under_floor: float = 0.2  # of the attention
+    min_over_floor: float = 0.1  # and the least that lies above: a subject may be small, or framed high
     max_roughness: float = 0.1  # radii; what lies deeper under the floor is no hollow in it
     bump_deviations: float = 3.0  # of its hollows' depth, up to which its bumps rise
     max_roll_degrees: float = 5.0  # views that lean more were not held level, and say little about up
@@ -227,7 +228,7 @@ def _roughness(
     depths, limit = -floor.heights(seen), config.max_roughness * radius
     hollows = np.r_[0, depths[(depths > 0) & (depths < limit)]]
     rise = config.bump_deviations * np.sqrt(np.mean(hollows**2))
-    return float(min(rise, limit, np.median(floor.heights(attended)) / 2))
+    return float(min(rise, limit, np.quantile(floor.heights(attended), 1 - config.min_over_floor) / 2))
 
 
 def _find_floor(
@@ -263,7 +264,7 @@ def _find_floor(
 
     support = (1 - (of_seen / tolerance) ** 2).clip(0).mean(axis=0)
     support[(of_attended < -tolerance).mean(axis=0) > config.max_under_floor] = 0
-    support[np.median(of_attended, axis=0) < 2 * tolerance] = 0
+    support[(of_attended > 2 * tolerance).mean(axis=0) < config.min_over_floor] = 0
     if support[best := support.argmax()] < config.min_floor_support:
         return None
     plane = Plane(normals[best], offsets[best])

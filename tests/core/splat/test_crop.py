@@ -23,6 +23,15 @@ def test_the_subject_is_kept_whole_without_its_table_its_neighbour_or_the_sky(fr
     assert kept[: int(0.9 * BALL)].all() and not kept[BALL:].any()  # the last of the ball touch the table
 
 
+@pytest.mark.parametrize(("distance", "aim"), [(5, 2.3), (7, 0)], ids=["framed high", "small"])
+def test_the_table_is_found_though_it_fills_most_of_the_pictures_middle(distance, aim):
+    turns = np.radians(np.arange(0, 360, 30))
+    cameras = [looking((distance * np.sin(a), -distance, distance * np.cos(a)), (0, aim, 0)) for a in turns]
+    scene = ball_scene(cameras, bush=(50, 0, 0))
+    kept = crop_to_subject(scene, cameras).kept
+    assert kept[: int(0.7 * BALL)].all() and not kept[BALL:].any()
+
+
 def test_the_bumps_of_a_warped_table_do_not_join_the_subject():
     x, z = np.mgrid[-6:6:0.07, -6:6:0.07].reshape(2, -1)
     table = painted(np.c_[x, 0.3 - 0.12 * np.cos(3 * x) ** 3, z], BROWN, 0.045)
