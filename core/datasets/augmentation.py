@@ -53,6 +53,12 @@ class IspAugmentationConfig:
     cast_stops: float = 0.9  # which adds up to this much to red, and takes it from blue
     vivid_share: float = 0.0  # saturation varies,
     saturation_stops: float = 0.6  # by up to this much
+    ramp_share: float = 0.0  # light falls off across each frame, as from a window or a low sun,
+    ramp_stops: float = 0.6  # with this standard deviation from the middle to an edge, along each axis
+    filmic_share: float = 0.0  # the camera has a toe and a shoulder, which bend every change of exposure,
+    max_contrast: float = 1.6  # and this slope at most in the midtones
+    bright_share: float = 0.0  # the look is overexposed, so that darker frames show what it has clipped,
+    bright_stops: float = 1.5  # by up to this much
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,7 @@ class IspAugmentation:
     has_look: Tensor  # [B] bool
     changes: IspParameters  # B * N
     from_look: Tensor  # [B, N] bool
+    contrast: Tensor  # [B] of the camera's own tone curve; 1 for none
 
     @classmethod
     def draw(
@@ -121,7 +128,12 @@ class IspAugmentation:
         has_look = uniform(scenes) < config.look_share
         from_look = unchanged | (uniform(scenes, 1) < config.from_look_share)
         changes = _diversify(changes, scenes, generator, config)
-        return cls(looks, has_look, _weaken(changes, strengths), from_look)
+        is_bright = uniform(scenes) < config.bright_share
+        gain = (is_bright * config.bright_stops * uniform(scenes)).exp2()
+        looks = replace(looks, exposure=torch.where(is_bright, gain, looks.exposure))
+        from_look = unchanged | (from_look & ~is_bright[:, None])
+        contrast = config.max_contrast ** (uniform(scenes) * (uniform(scenes) < config.filmic_share))
+        return cls(looks, has_look | is_bright, _weaken(changes, strengths), from_look, contrast)
 
     def apply(self, clean: Tensor, scenes: Tensor) -> tuple[Tensor, Tensor]:
         """Make the inputs and targets of b of the B scenes.
@@ -136,7 +148,8 @@ class IspAugmentation:
         targets, count = self.with_looks(clean, scenes), clean.shape[1] - 1
         from_look = self.from_look[scenes].to(clean.device)[..., None, None, None]
         changes = _map(self.changes, lambda value: value.unflatten(0, (-1, count))[scenes].flatten(0, 1))
-        changed = _retake(torch.where(from_look, targets[:, 1:], clean[:, 1:]), changes)
+        sources = torch.where(from_look, targets[:, 1:], clean[:, 1:])
+        changed = _retake(sources, changes, self.contrast[scenes])
         return torch.cat([targets[:, :1], changed], 1), targets
 
     def with_looks(self, clean: Tensor, scenes: Tensor) -> Tensor:
@@ -144,14 +157,14 @@ class IspAugmentation:
         targets = clean.clone()
         if len(styled := self.has_look[scenes].nonzero().flatten()):
             looks = _map(self.looks, lambda value: value[scenes[styled]].repeat_interleave(clean.shape[1], 0))
-            targets[styled] = _retake(clean[styled], looks)
+            targets[styled] = _retake(clean[styled], looks, self.contrast[scenes[styled]])
         return targets
 
 
 def _diversify(
     changes: IspParameters, scenes: int, generator: torch.Generator, config: IspAugmentationConfig
 ) -> IspParameters:
-    """Give some of the scenes' B * N changes metered exposures, strong casts, or other saturations."""
+    """Give some of the scenes' B * N changes metered exposures, strong casts, other saturations, or ramps."""
     count = len(changes.exposure)
 
     def per_scene() -> Tensor:
@@ -164,19 +177,37 @@ def _diversify(
     warmth = stops(config.cast_share, config.cast_stops)
     saturation = stops(config.vivid_share, config.saturation_stops).exp2().view(-1, 1, 1)
     grey = torch.tensor(LUMINANCE).expand(3, 3)
+    is_metered = per_scene() < config.metered_share
+    slopes = (
+        (per_scene() < config.ramp_share) * config.ramp_stops * torch.randn(2, count, generator=generator)
+    )
+    down, across = slopes[..., None] * torch.linspace(-1, 1, changes.light.shape[-1])
     return replace(
         changes,
-        exposure=torch.where(
-            per_scene() < config.metered_share, metered.exp2() / changes.digital_gain, changes.exposure
-        ),
+        light=changes.light + down[:, None, :, None] + across[:, None, None, :],
+        exposure=torch.where(is_metered, metered.exp2() / changes.digital_gain, changes.exposure),
         white_balance=changes.white_balance * torch.outer(warmth, torch.tensor([1.0, 0.0, -1.0])).exp2(),
         colour_matrix=grey.lerp(changes.colour_matrix, saturation),
     )
 
 
-def _retake(frames: Tensor, parameters: IspParameters) -> Tensor:
-    """Run the ISP on [b, n, S, S, 3] frames, and round to 8 bits as a photo's thumbnail is."""
-    return simulate_isp(frames.flatten(0, 1), parameters).mul_(255).round_().div_(255).view(frames.shape)
+def _retake(frames: Tensor, parameters: IspParameters, contrast: Tensor) -> Tensor:
+    """Run the ISP on [b, n, S, S, 3] frames, and round to 8 bits as a photo's thumbnail is.
+
+    Each scene's own tone curve, of `contrast` [b], is undone before and applied again after.
+    """
+    retaken = simulate_isp(_filmic_curve(frames, 1 / contrast).flatten(0, 1), parameters).view(frames.shape)
+    return _filmic_curve(retaken, contrast).mul_(255).round_().div_(255)
+
+
+def _filmic_curve(frames: Tensor, contrast: Tensor) -> Tensor:
+    """Bend [b, n, S, S, 3] colours by an S-curve. The reciprocal of its `contrast` [b] undoes it."""
+    return torch.stack(
+        [
+            scene if slope == 1 else (slope * scene.logit()).sigmoid()
+            for scene, slope in zip(frames, contrast.tolist(), strict=True)
+        ]
+    )
 
 
 def _weaken(parameters: IspParameters, strengths: Tensor) -> IspParameters:

@@ -241,9 +241,8 @@ def harmonize(
     """
     thumbnails, reference = photos.thumbnails, photos.reference
     assert reference is not None
-    if (valid := thumbnails[reference].valid) is not None and valid.sum() < min(
-        _LEAST_PIXELS, valid.size / 2
-    ):
+    valid = thumbnails[reference].valid
+    if valid is not None and valid.sum() < min(_LEAST_PIXELS, valid.size / 2):
         cause = "is transparent or masked all over, so it has no colours to match; choose another reference"
         raise InputError(f"{photos.reference_entry.path}: {cause}", settings=["ref"])
     if weights and not matching:

@@ -45,7 +45,7 @@ class SubjectConfig:
     plane_refinements: int = 20
     min_floor_support: float = 0.05  # the share of the coverage within reach that lies on it
     max_under_floor: float = 0.2  # of the attention
-    min_over_floor: float = 0.1  # and the least that lies above: a subject may be small, or framed high
+    min_over_floor: float = 0.1  # likewise; it is low, as a subject may be small, or framed high
     max_roughness: float = 0.1  # radii; what lies deeper under the floor is no hollow in it
     bump_deviations: float = 3.0  # of its hollows' depth, up to which its bumps rise
     max_roll_degrees: float = 5.0  # views that lean more were not held level, and say little about up

@@ -89,7 +89,13 @@ CHROMA_TRAIN_PRESETS = {
         unpaired_share=0.03,
         landmark_share=0.35,
         colour_augmentation=IspAugmentationConfig(
-            outlier_share=0.1, metered_share=0.5, cast_share=0.15, vivid_share=0.4
+            outlier_share=0.1,
+            metered_share=0.5,
+            cast_share=0.15,
+            vivid_share=0.4,
+            ramp_share=0.25,
+            filmic_share=0.3,
+            bright_share=0.08,
         ),
         report_every=500,
         tv_weight=0.1,

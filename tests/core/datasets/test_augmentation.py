@@ -58,3 +58,34 @@ def test_metered_exposures_scatter_about_the_references_and_casts_go_beyond_the_
     assert plain.white_balance.log2().abs().max() <= 0.4 < 1 < varied.white_balance.log2().abs().max()
     assert varied.colour_matrix.det().std() > 2 * plain.colour_matrix.det().std()
     torch.testing.assert_close(varied.colour_matrix.sum(2), torch.ones(900, 3))  # grey stays grey
+
+
+def pairs_of(frame, **shares):
+    """The inputs and targets of 200 scenes, each of a reference and one frame."""
+    config = IspAugmentationConfig(look_share=0, outlier_share=0, **shares)
+    augmentation = IspAugmentation.draw(200, 1, IspPreset.PAPER, torch.Generator().manual_seed(0), config)
+    inputs, targets = augmentation.apply(frame.repeat(200, 2, 1, 1, 1), torch.arange(200))
+    return inputs[:, 1], targets[:, 1]
+
+
+def test_a_ramp_tilts_the_light_of_inputs_but_not_of_targets():
+    grey = torch.full((8, 8, 3), 100 / 255)
+    (plain, _), (ramped, targets) = pairs_of(grey), pairs_of(grey, ramp_share=1)
+    assert (plain[:, :, 0] - plain[:, :, -1]).abs().max() < 0.005
+    assert (ramped[:, :, 0] - ramped[:, :, -1]).abs().max() > 0.1
+    assert torch.equal(targets, grey.expand_as(targets))
+
+
+def test_a_filmic_curve_deepens_dark_frames_and_leaves_unchanged_ones_so():
+    levels = (torch.arange(256) / 255).view(16, 16, 1).expand(-1, -1, 3)
+    (plain, _), (filmic, _) = pairs_of(levels), pairs_of(levels, filmic_share=1)
+    unchanged, dark = (plain - levels).abs().amax((1, 2, 3)) < 1e-6, plain.mean((1, 2, 3)) < 0.3
+    assert unchanged.any() and torch.equal(filmic[unchanged], plain[unchanged])
+    assert filmic[dark].mean() < 0.9 * plain[dark].mean()
+
+
+def test_a_dark_frame_shows_what_a_bright_look_has_clipped():
+    highlights = torch.linspace(0.85, 1, 16).view(4, 4, 1).expand(-1, -1, 3)
+    inputs, targets = pairs_of(highlights, bright_share=1)
+    blown = targets.amin((1, 2, 3)) == 1
+    assert blown.any() and (inputs[blown].std((1, 2))[:, 1] > 0.005).float().mean() > 0.4

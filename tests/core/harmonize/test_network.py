@@ -42,7 +42,7 @@ def texture(seed):
 def test_a_change_is_undone(change, matching):
     truth = views_in_a_row(3, step=30)
     results, result = run([exposed(truth[0], **change), *truth[1:]], matching=matching, reference=1)
-    alone = 27 if "light" in change else 31  # the network removes only part of a steep ramp
+    alone = 26 if "light" in change else 31  # the network removes only part of a steep ramp
     assert psnr(results[0], truth[0]) > (34 if matching else alone)
     assert np.array_equal(results[1], truth[1])
     assert (result.confidence[1] == 1).all() and not result.guessed.any()

@@ -37,7 +37,7 @@ def test_frames_beyond_the_references_view_get_its_look_through_those_between():
     truth = pan(9)
     direct, relayed = scores([exposed(view, (0, -1, 0.5)[i % 3]) for i, view in enumerate(truth)], truth)
     assert relayed[4:].mean() > direct[4:].mean() + 4
-    assert (relayed > direct - 1).all()
+    assert (relayed > np.minimum(direct, 55) - 1).all()  # 8 bits hold no more
 
 
 def test_one_frame_or_identical_ones_stay_as_predicted():
