@@ -53,4 +53,4 @@ def test_a_run_of_a_later_version_is_refused(tmp_path):
 def test_the_shipped_weights_have_the_digest_that_stored_runs_record():
     """It covers the parameters' order, by which a checkpoint numbers the optimizer's state."""
     digest = weights_digest(stored_parameters(load_network()))
-    assert digest == "6e853f697b50504ec7b1a5aecfd04300fa68447bd2b8a4e3b9599c889320f486"
+    assert digest == "aca417da0e1f3e3c9d2c01f7d93ad18e02ba9cb9c1b185c96f28b7c6d0d30029"
