@@ -170,9 +170,9 @@ def _basis_table() -> np.ndarray:
 def _tone_curve(linear: np.ndarray, spans: np.ndarray, slopes: np.ndarray) -> np.ndarray:
     """Apply the curve whose pieces have these spans and slopes. Outside 0..1 it has a slope of 1."""
     logs = np.log(np.maximum(linear, 0) + _BLACK)
-    edge = np.zeros_like(slopes[..., :1])
-    knots = _KNOTS[0] + np.cumsum(np.concatenate([edge, spans + edge], axis=-1), axis=-1)[..., None]
-    turns = np.diff(np.concatenate([edge, slopes - 1, edge], axis=-1))[..., None, :]
+    zero = np.float32(0)
+    knots = _KNOTS[0] + np.insert(np.cumsum(spans, axis=-1), 0, zero, axis=-1)[..., None]
+    turns = np.diff(slopes - 1, prepend=zero, append=zero)[..., None, :]
     change = turns @ np.maximum(logs.reshape(*logs.shape[:-2], 1, -1), knots) - turns @ knots
     return np.exp(logs + change.reshape(logs.shape)) - _BLACK + np.minimum(linear, 0)
 

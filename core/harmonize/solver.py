@@ -147,17 +147,16 @@ def solve_responses(
                 count, parameters[:, GLOBAL_COUNT:] = GLOBAL_COUNT, 0
             for photo, gain in (guessed_gains or {}).items():
                 expected[photo, GAIN] = parameters[anchors.argmax(), GAIN] + gain
-            precision = prior.precision(count)
             system, gradient = normal_equations(
                 few if number in config.rough_steps else batches,
                 parameters,
                 in_colour,
                 moved,
-                precision,
+                expected,
+                prior.precision(count),
                 workers,
                 config,
             )
-            gradient -= (precision @ expected[:, :count, None])[..., 0]
             step = system.solve(-gradient, GLOBAL_COUNT, config.max_cg_iterations)
             steepest = abs(step[:, SLOPES]).max(axis=1, keepdims=True, initial=0)
             step /= np.maximum(steepest / config.max_slope_step, 1)
@@ -189,6 +188,7 @@ def normal_equations(
     parameters: np.ndarray,
     in_colour: np.ndarray,
     moved: float,
+    prior_mean: np.ndarray,
     prior_precision: np.ndarray,
     workers: Workers,
     config: SolverConfig,
@@ -199,7 +199,7 @@ def normal_equations(
     system = BlockSparseSystem(
         prior_precision.copy(), pairs, np.empty((len(pairs), count, count), np.float32)
     )
-    gradient = (prior_precision @ parameters[:, :count, None])[..., 0]
+    gradient = (prior_precision @ (parameters - prior_mean)[:, :count, None])[..., 0]
     linearized = workers.map(
         lambda batch: _linearize(batch, parameters, in_colour, moved, count, config), batches
     )

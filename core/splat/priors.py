@@ -154,13 +154,15 @@ def estimate_priors(
     carved = carve_depth_maps(
         keyframes, key_depths, typical_depth, config.free_space, stereo, workers, by_colour=not light_varies
     )
+    key_maps = dict(zip(keys, carved, strict=True))
 
     def complete(index: int) -> ViewPriors:
-        view, found, sky, is_keyframe = views[index], segments.pop(index), sky_masks[index], index in keys
-        camera, known = view.camera, raw[index] * ~sky
+        view, found, sky = views[index], segments.pop(index), sky_masks[index]
+        camera, is_keyframe = view.camera, index in key_maps
         if is_keyframe:
-            known, guess = carved[keys.index(index)]
+            known, guess = key_maps[index]
         else:
+            known = raw[index] * ~sky
             guess = complete_depth(known, typical_depth, stereo)
         dome_depth = sky_distance / np.sqrt(camera.rays() ** 2 @ np.ones(3, np.float32))
         depth = 1 / np.maximum(np.where(known > 0, known, guess), 1 / (_FARTHEST_SURFACE * dome_depth))
