@@ -17,10 +17,11 @@ nanobind_add_module(_cpu kernels/native/cpu_module.cpp)
 add_cpu_kernels(_cpu
   SOURCES kernels/native/cpu_path.cpp kernels/slicing/cpu/strips.cpp kernels/slicing/cuda/on_host.cpp
           kernels/native/team.cpp kernels/rasterize/cpu/frame.cpp kernels/rasterize/cpu/tiling.cpp
-          kernels/training/cpu/drivers.cpp
+          kernels/training/cpu/drivers.cpp kernels/sift/cpu/detector.cpp
   PER_PATH kernels/slicing/cpu/rows.cpp kernels/rasterize/cpu/project.cpp kernels/rasterize/cpu/blend.cpp
            kernels/training/cpu/adam.cpp kernels/training/cpu/blend.cpp kernels/training/cpu/loss.cpp
-           kernels/training/cpu/update.cpp)
+           kernels/training/cpu/update.cpp kernels/sift/cpu/scale_space.cpp kernels/sift/cpu/describe.cpp
+           kernels/tone_curve/curves.cpp)
 target_include_directories(_cpu PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 install(TARGETS _cpu LIBRARY DESTINATION chroma3d/kernels)
 

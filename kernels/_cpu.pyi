@@ -25,6 +25,11 @@ def loss_gradients(
     maps: Sequence[Sequence[int]], weights: Sequence[float], strides: Sequence[int], path: str,
     threads: int, /,
 ) -> float: ...  # fmt: skip
+def detect_sift(
+    grey: int, valid: int, width: int, height: int, min_contrast: float, turns: float, capacity: int,
+    keypoints: int, descriptors: int, path: str, /,
+) -> int: ...  # fmt: skip
+def apply_tone_curves(arrays: Sequence[int], sizes: Sequence[int], black: float, path: str, /) -> None: ...
 
 class Frame:
     def __init__(

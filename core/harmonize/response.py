@@ -15,6 +15,7 @@ from functools import cache
 
 import numpy as np
 
+from ...kernels.tone_curve.interface import apply_tone_curves
 from ..colour import LUMA, encoding_slope, linear_to_srgb, srgb_to_linear
 
 # Opponent colour axes, as columns: brighter, warmer, greener.
@@ -26,6 +27,9 @@ _BLACK = 0.0005  # added before the logarithm
 _KNOT_LEVELS = np.array([0, 0.02, 0.055, 0.11, 0.19, 0.3, 0.43, 0.57, 0.71, 0.83, 0.92, 1], np.float32)
 _KNOTS = np.log(srgb_to_linear(_KNOT_LEVELS) + _BLACK)
 _SPANS = np.diff(_KNOTS)
+# [pieces, knots]: which pieces lie before a knot; and which one starts there, less the one that ends.
+_BEFORE_KNOT = np.triu(np.ones((len(_SPANS), len(_KNOTS)), np.float32), 1)
+_BENDS = (np.eye(*_BEFORE_KNOT.shape) - np.eye(*_BEFORE_KNOT.shape, 1)).astype(np.float32)
 _BELOW_PIVOT = _SPANS * (np.arange(len(_SPANS)) < 6)  # slopes turn the curve about a middle grey
 
 BRIGHTNESS_MODES, TINT_MODES = 32, 5  # basis functions of the light's fields
@@ -169,12 +173,7 @@ def _basis_table() -> np.ndarray:
 
 def _tone_curve(linear: np.ndarray, spans: np.ndarray, slopes: np.ndarray) -> np.ndarray:
     """Apply the curve whose pieces have these spans and slopes. Outside 0..1 it has a slope of 1."""
-    logs = np.log(np.maximum(linear, 0) + _BLACK)
-    zero = np.float32(0)
-    knots = _KNOTS[0] + np.insert(np.cumsum(spans, axis=-1), 0, zero, axis=-1)[..., None]
-    turns = np.diff(slopes - 1, prepend=zero, append=zero)[..., None, :]
-    change = turns @ np.maximum(logs.reshape(*logs.shape[:-2], 1, -1), knots) - turns @ knots
-    return np.exp(logs + change.reshape(logs.shape)) - _BLACK + np.minimum(linear, 0)
+    return apply_tone_curves(linear, _KNOTS[0] + spans @ _BEFORE_KNOT, (slopes - 1) @ _BENDS, _BLACK)
 
 
 def _pieces_below(logs: np.ndarray, spans: np.ndarray) -> np.ndarray:

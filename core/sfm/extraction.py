@@ -28,7 +28,7 @@ class ExtractionConfig:
     panorama_factor: float = 1.6  # a panorama gets so many times that side, and those keypoints
     preview_side: int = 480  # pixels; enough to tell which photos overlap
     preview_keypoints: int = 600
-    max_threads: int = 6  # each holds a pyramid of some 300 MB
+    max_threads: int = 6  # each holds a pyramid of some 160 MB
 
 
 @dataclass(frozen=True)

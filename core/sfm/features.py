@@ -17,9 +17,10 @@ import cv2
 import numpy as np
 from scipy.spatial import KDTree
 
+from ...kernels.sift.interface import detect_sift
 from ..io.image import Thumbnail
 
-MAX_DETECTORS = 12  # threads; SIFT needs about 100 MB on each, for a thumbnail
+MAX_DETECTORS = 12  # threads; SIFT needs about 60 MB on each, for a thumbnail
 _TOP_DEGREES = {3: 180, 4: 180, 5: 270, 6: 270, 7: 90, 8: 90}  # as in `geometry`, which would import torch
 
 
@@ -30,7 +31,7 @@ class SiftConfig:
     pixels_per_keypoint: int = 160  # sets the count, unless the caller does
     min_keypoints: int = 500  # that count's floor, and the count of a coarse extraction
     upright_factor: int = 2  # an untilted upright view has so many times the count
-    contrast_threshold: float = 0.02  # half of OpenCV's default
+    min_contrast: float = 0.02 / 3  # of the difference of Gaussians: half of what OpenCV asks
     # The cap on a histogram bin, in mean bins. Without it, a plain sky would take most of the equalized
     # range and turn its noise into keypoints.
     clip_limit: float = 4
@@ -147,22 +148,10 @@ def _root_sift(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Detect and describe keypoints. An `angle`, in degrees clockwise, replaces their own orientations."""
     grey = _equalized_grey(thumbnail, config.clip_limit)
-    mask = None if thumbnail.valid is None else thumbnail.valid.astype(np.uint8)
-    sift = cv2.SIFT.create(count, contrastThreshold=config.contrast_threshold)
-    if angle is None:
-        keypoints, descriptors = sift.detectAndCompute(grey, mask)
-    else:
-        keypoints = list({point.pt: point for point in sift.detect(grey, mask)}.values())
-        for point in keypoints:
-            point.angle = angle
-        keypoints, descriptors = sift.compute(grey, keypoints) if keypoints else ((), grey)
-    if not keypoints:
-        return np.empty((0, 2), np.float32), np.empty((0, 128), np.uint8)
-    order = np.argsort([-point.response * point.size for point in keypoints], kind="stable")
-    # OpenCV's pixel centres are whole numbers, and its SIFT puts keypoints 0.25 too far.
-    xy = np.array([point.pt for point in keypoints], np.float32) + 0.25
-    root = np.sqrt(descriptors / np.maximum(descriptors.sum(axis=1, keepdims=True), 1))
-    return xy[order], np.minimum(root * 512 + 0.5, 255).astype(np.uint8)[order]
+    found = detect_sift(grey, count, config.min_contrast, valid=thumbnail.valid, degrees=angle)
+    order = np.argsort(-found.contrast * found.sigma, kind="stable")
+    root = np.sqrt(found.descriptors / np.maximum(found.descriptors.sum(axis=1, keepdims=True), 1))
+    return found.xy[order], np.minimum(root * 512 + 0.5, 255).astype(np.uint8)[order]
 
 
 def _equalized_grey(thumbnail: Thumbnail, clip_limit: float) -> np.ndarray:

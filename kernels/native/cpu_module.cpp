@@ -2,9 +2,11 @@
 #include <nanobind/stl/vector.h>
 
 #include "../rasterize/bindings.h"
+#include "../sift/bindings.h"
 #include "../slicing/bindings.h"
 #include "../slicing/cpu/strips.h"
 #include "../slicing/cuda/kernels.h"
+#include "../tone_curve/bindings.h"
 #include "../training/bindings.h"
 #include "cuda_build.h"
 
@@ -22,6 +24,8 @@ NB_MODULE(_cpu, module) {
         });
     rasterize::bind(module);
     training::bind(module);
+    sift::bind(module);
+    tone_curve::bind(module);
 
     module.attr("CUDA_BUILT") = cuda_built;
     module.attr("CUDA_BUILD_NOTE") = cuda_build_note;

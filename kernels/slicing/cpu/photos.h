@@ -33,14 +33,16 @@ KERNEL_INLINE CellTable cell_table(const float* level_0, int64_t plane, int cell
         for (int output = 0; output < 3; ++output)
             for (int term = 0; term < 4; ++term)
                 for (int cell = 0; cell < cells; ++cell) {
-                    const float* below = level_0 + column * plane + cell * affine_entry + term / 2 * 4 + output;
+                    const float* below =
+                        level_0 + column * plane + cell * affine_entry + term / 2 * 4 + output;
                     const float value = term % 2 ? below[affine_entry] - below[0] : below[0];
                     table.terms[column][output][term][cell] = column == 3 ? white<uint8_t> * value : value;
                 }
     return table;
 }
 
-KERNEL_INLINE void interpolate(const CellTable& top, const CellTable& bottom, float fraction, CellTable& row) {
+KERNEL_INLINE void interpolate(const CellTable& top, const CellTable& bottom, float fraction,
+                               CellTable& row) {
     for (int column = 0; column < 4; ++column)
         for (int output = 0; output < 3; ++output)
             for (int term = 0; term < 4; ++term) {
@@ -56,7 +58,8 @@ KERNEL_INLINE void slice_pixels(const CellTable& table, int levels, const uint8_
                                 const float* x_fractions, int count, uint8_t* to) {
     const __mmask64 bytes = (uint64_t(1) << 3 * count) - 1;
     const __m512i spread = _mm512_permutexvar_epi32(  // four pixels to each quarter of the register
-        _mm512_setr_epi32(0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0), _mm512_maskz_loadu_epi8(bytes, from));
+        _mm512_setr_epi32(0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0),
+        _mm512_maskz_loadu_epi8(bytes, from));
     __m512 rgb[3];
     for (int k = 0; k < 3; ++k) {
         const __m512i picks = _mm512_set4_epi32(9 + k, 6 + k, 3 + k, k);
@@ -102,9 +105,11 @@ KERNEL_INLINE void forward(const Forward& problem, const Strip& strip, const Wor
         CellTable table;
         for (int y = strip.begin; y < strip.end; ++y) {
             interpolate(top, bottom, y_fraction(shape, strip, y), table);
-            const uint8_t* from = static_cast<const uint8_t*>(problem.images) + 3 * row_start(shape, strip, y);
+            const uint8_t* from =
+                static_cast<const uint8_t*>(problem.images) + 3 * row_start(shape, strip, y);
             uint8_t* to = static_cast<uint8_t*>(problem.results) + 3 * row_start(shape, strip, y);
-            const int64_t ahead = y + 1 < strip.end ? stride : 0;  // the processor foresees no jump to a new row
+            const int64_t ahead =
+                y + 1 < strip.end ? stride : 0;  // the processor foresees no jump to a new row
             for (int x = begin; x < end; x += lanes) {
                 prefetch(from + 3 * x + ahead);
                 prefetch(to + 3 * x + ahead);

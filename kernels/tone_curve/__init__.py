@@ -1,0 +1,1 @@
+"""Tone curves that are piecewise linear from log to log: the inner loop of the camera response model."""
