@@ -161,7 +161,8 @@ def _midway_equalization(
     The common contrast is the geometric mean of the two, so tones that either photo clips go plain in both.
     """
     steps = np.linspace(0, 1, 65)
-    counts = [np.bincount(greys.ravel(), weight.ravel(), 256) / weight.sum() for greys in (first, second)]
+    weight = weight.ravel()[::3]  # a third of the pixels tell the tones well enough
+    counts = [np.bincount(greys.ravel()[::3], weight, 256) / weight.sum() for greys in (first, second)]
     totals = [np.cumsum(count) for count in counts]
     spans = [np.diff(np.searchsorted(total, steps.clip(0.002, 0.998))) + 0.2 for total in totals]
     tones = np.concatenate([[0], np.cumsum(np.sqrt(spans[0] * spans[1]))])
@@ -208,5 +209,4 @@ def _pixel_grid(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _inside(xy: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    x, y = cv2.split(xy)
-    return (np.minimum(x, y) >= 0) & (x <= shape[1] - 1) & (y <= shape[0] - 1)
+    return cv2.inRange(xy, (0, 0), (shape[1] - 1, shape[0] - 1)) > 0

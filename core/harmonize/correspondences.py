@@ -35,18 +35,28 @@ _Matcher = Callable[[Set[Pair]], Callable[[Pair], Matches | None]]  # gets ready
 class OverlapConfig(AlignmentConfig):
     """Which pairs are tried, and how each is sampled."""
 
-    max_fine_photos: int = 32  # more start with coarse keypoints, and get fine ones only for further tries
+    max_fine_photos: int = 32  # more try their likely pairs coarsely, and only further ones finely
     bridging_tries: tuple[int, ...] = (6, 12)  # for each separate group of photos, in each further round
     max_harder_pairs: int = 60  # in each of the matcher's harder rounds, so that unrelated photos still end
     firm_links: int = 3  # a photo with fewer overlaps is given a few more tries
     max_threads: int = 24  # a pair needs about 40 MB
     canvas_side: int = 288  # pixels at which a pair is aligned
     min_confirmed_pixels: int = 60  # whose structure must then agree
-    samples: int = 288  # S
+    samples: int = 576  # S
     reference_samples: int = 1152  # S for the reference's pairs, whose colours are right by definition
     keypoint_share: float = 0.25  # of those, at most, that sit on the matches themselves
     plain_chance: float = 0.35  # of a plain pixel to be drawn, against a textured one
     min_samples: int = 8  # outside the masks
+    coarse_area: float = 0.5  # the share of those pixels and samples that a coarse try takes
+
+    def coarse(self) -> "OverlapConfig":
+        """Scale the canvas and the samples down for a coarse try."""
+        return replace(
+            self,
+            canvas_side=round(self.canvas_side * self.coarse_area**0.5),
+            min_confirmed_pixels=round(self.min_confirmed_pixels * self.coarse_area),
+            samples=round(self.samples * self.coarse_area),
+        )
 
 
 @dataclass(frozen=True)
@@ -175,7 +185,7 @@ class _OverlapSearch:
         """
         count, firm_links, group = len(self._thumbnails), self._config.firm_links, self.groups()
         likely = {(a, b) for a, b in candidate_pairs(scores, self._reference) if group[a] != group[b]}
-        self._try_pairs(likely, matcher)
+        self._try_pairs(likely, matcher, coarsely=count > self._config.max_fine_photos)
         tried, matcher = (set(), finer) if finer else (likely, matcher)
         tried = self._bridge(scores, matcher, tried)
         links = np.bincount(np.array(list(self.found), int).ravel(), minlength=count)
@@ -198,17 +208,19 @@ class _OverlapSearch:
             tried = tried | bridges
         return tried
 
-    def _try_pairs(self, pairs: Set[Pair], matcher: _Matcher) -> None:
-        match = matcher(pairs)
-        overlaps = self._workers.map(lambda pair: self._sample(pair, match(pair)), sorted(pairs), "Matching")
+    def _try_pairs(self, pairs: Set[Pair], matcher: _Matcher, *, coarsely: bool = False) -> None:
+        match, config = matcher(pairs), self._config.coarse() if coarsely else self._config
+        overlaps = self._workers.map(
+            lambda pair: self._sample(pair, match(pair), config), sorted(pairs), "Matching"
+        )
         self.found.update({overlap.pair: overlap for overlap in overlaps if overlap})
 
-    def _sample(self, pair: Pair, matches: Matches | None) -> Overlap | None:
+    def _sample(self, pair: Pair, matches: Matches | None, config: OverlapConfig) -> Overlap | None:
         if matches is None:
             return None
         rng = np.random.default_rng([self._seed, *pair])
         first, second = (self._thumbnails[photo] for photo in pair)
-        config, skies = self._config, [self._skies[photo] for photo in pair]
+        skies = [self._skies[photo] for photo in pair]
         if self._reference in pair:
             config = replace(config, samples=config.reference_samples)
         if pair[0] % 2 == 0:
@@ -287,7 +299,7 @@ def sample_overlap(
     if np.count_nonzero(weight) < config.min_samples:
         return None
     patches = np.stack([canvas.patches(at) for canvas, at in zip(canvases, xy, strict=True)])
-    patches = patches.transpose(0, 3, 2, 1)  # [2, 3, 9, S]
+    patches = np.ascontiguousarray(patches.transpose(0, 3, 2, 1))  # [2, 3, 9, S]
     sizes = np.array([canvas.rgb.shape[1::-1] for canvas in canvases], np.float32)
     return Overlap(
         pair,
@@ -303,7 +315,8 @@ def sample_overlap(
 
 def _spread(xy: np.ndarray) -> float:
     """Measure the median distance of points from their middle, in pixels."""
-    return max(float(np.median(np.linalg.norm(xy - np.median(xy, axis=0), axis=1))), 1.0)
+    middle = len(xy) // 2  # np.median is several times slower
+    return max(float(np.sort(np.hypot(*(xy - np.sort(xy, axis=0)[middle]).T))[middle]), 1.0)
 
 
 def _draw_pixels(

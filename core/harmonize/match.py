@@ -4,7 +4,8 @@ Photos that already agree count as one camera, and every other photo as its own.
 
 1. its camera's response, and the inverse of the reference's;
 2. its residual field;
-3. a toe and a shoulder, for blacks that those would lift and highlights that they would clip.
+3. shrinkage, by as much as the viewpoint could have changed its colours;
+4. a toe and a shoulder, for blacks that those would lift and highlights that they would clip.
 
 A grid is fitted to that, and checked at the photo's matches. It needs no poses, and takes the network's
 prediction as its prior if there is one. N counts the photos.
@@ -37,6 +38,7 @@ from .highlights import HighlightConfig, Shoulder, Toe, keep_shadows, lift_highl
 from .network import UncertainGrids
 from .residual_field import ResidualFieldConfig, fit_residual_field
 from .response import BRIGHTNESS, GLOBAL_COUNT, CameraResponse
+from .shrinkage import Shrinkage, ShrinkageConfig, pair_variances
 from .sky import NO_SKY
 from .solver import SolverConfig, discount_crushed_samples, solve_responses
 from .steadiness import Steadiness, SteadinessConfig, find_steady_overlaps
@@ -54,6 +56,7 @@ class MatchConfig:
     guess: GuessConfig = field(default_factory=GuessConfig)
     solver: SolverConfig = field(default_factory=SolverConfig)
     residual_field: ResidualFieldConfig = field(default_factory=ResidualFieldConfig)
+    shrinkage: ShrinkageConfig = field(default_factory=ShrinkageConfig)
     highlights: HighlightConfig = field(default_factory=HighlightConfig)
     grid: GridConfig = field(default_factory=GridConfig)
     verification: VerificationConfig = field(default_factory=VerificationConfig)
@@ -119,7 +122,11 @@ def match_grids(
             changing.append(photo)
     untouched = kept | ~np.isin(groups, groups[changing])
 
-    corrections = _Corrections(overlaps, guesses, guessed, cameras, reference, pixels, moved, workers, config)
+    stops = np.array(stated_stops, float)
+    other_exposure = abs(stops - stops[reference]) > config.steadiness.same_stops  # False without tags
+    corrections = _Corrections(
+        overlaps, guesses, guessed, other_exposure, cameras, reference, pixels, moved, workers, config
+    )
     identity, shares = identity_grid(config.grid), steadiness.shares(reference, config.steadiness)
 
     def full_grid(photo: int) -> np.ndarray:
@@ -187,6 +194,7 @@ class _Corrections:
 
     Args:
         guessed: [N] bool, photos that only their guess links to the reference.
+        other_exposure: [N] bool, those whose tags state another exposure than the reference's.
         cameras: [N], numbered from 0. Photos that agree as they are have the same one.
         moved: How surely the viewpoint changes, in 0..1.
     """
@@ -196,6 +204,7 @@ class _Corrections:
         overlaps: Sequence[Overlap],
         guesses: Sequence[Overlap],
         guessed: np.ndarray,
+        other_exposure: np.ndarray,
         cameras: np.ndarray,
         reference: int,
         pixels: Sequence[PixelSample],
@@ -232,6 +241,14 @@ class _Corrections:
         )
         fields = self._parameters[~anchors, BRIGHTNESS]
         self._unevenness = float(np.median(np.sqrt((fields**2).mean(axis=1)))) if len(fields) else 0
+        typical = [pixels[photo] for photo in np.unique(cameras, return_index=True)[1]]
+        self._shrinkage = Shrinkage.of(
+            [(own.rgb, self._solved(camera, own.rgb, own.xy)) for camera, own in enumerate(typical)],
+            pair_variances(overlaps, self._solved, moved, config.shrinkage),
+            anchors | (np.bincount(cameras, guessed) > 0),
+            np.bincount(cameras, other_exposure) > 0,
+            config.shrinkage,
+        )
 
     def full(self, photo: int) -> np.ndarray:
         """Fit a grid to the photo's response and its residual field."""
@@ -249,7 +266,7 @@ class _Corrections:
         )
 
         def mapping(rgb: np.ndarray, xy: np.ndarray) -> np.ndarray:
-            return residual(self._solved(camera, rgb, xy), xy)
+            return self._shrinkage(camera, rgb, residual(self._solved(camera, rgb, xy), xy))
 
         toe = Toe.of(mapping, self._pixels[photo], self._target, residual.other_light, config.highlights)
         return self._fit(photo, lambda rgb, xy: toe(mapping(rgb, xy)))

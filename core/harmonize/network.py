@@ -30,6 +30,7 @@ from .bilateral_grid import (
     is_in_colour,
 )
 from .guess import GuessConfig
+from .shrinkage import graph_laplacian
 
 
 @dataclass(frozen=True)
@@ -138,12 +139,9 @@ def _square_input(photo: Thumbnail, side: int) -> np.ndarray:
 def effective_resistance(extents: Mapping[Pair, float], is_anchor: np.ndarray) -> np.ndarray:
     """Compute each photo's resistance [N] to the anchors, where an overlap conducts by its extent.
 
-    That is the variance of a correction that is passed on by matches, if a whole overlap measures with a
-    variance of 1: it adds up along a chain, and falls with every other way round.
+    That is the variance of a correction that is passed on by matches, if a whole overlap's is 1.
     """
-    laplacian = np.zeros((len(is_anchor),) * 2)
-    for pair, extent in extents.items():
-        laplacian[np.ix_(pair, pair)] += max(extent, 1e-6) * np.array([[1, -1], [-1, 1]])
+    laplacian = graph_laplacian({pair: 1 / max(each, 1e-6) for pair, each in extents.items()}, len(is_anchor))
     resistance = np.zeros(len(is_anchor))
     resistance[~is_anchor] = np.linalg.inv(laplacian[np.ix_(~is_anchor, ~is_anchor)]).diagonal()
     return resistance

@@ -54,7 +54,7 @@ def is_watermark(
 def estimate_fundamental(
     first_xy: np.ndarray, second_xy: np.ndarray, config: TwoViewConfig
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Fit a [3, 3] fundamental matrix to at least 8 matches, by RANSAC and refits. Also flags the inliers.
+    """Fit a [3, 3] fundamental matrix to at least 8 matches, by USAC and refits. Also flags the inliers.
 
     An exact plane or a pure rotation leaves the matrix open. It is then one of those that fit the homography.
     """
@@ -67,11 +67,13 @@ def estimate_fundamental(
             return np.zeros((3, 3)), np.zeros(len(first_xy), bool)
         return fundamental[:3], sampson_distance(fundamental[:3], first_xy, second_xy) < config.max_error
 
-    # OpenCV limits a point's distance from its line, which is about √2 times the Sampson distance.
-    limits = np.sqrt(2) * config.max_error, 0.999, config.ransac_iterations
-    fundamental, inliers = with_inliers(
-        cv2.findFundamentalMat(first_xy, second_xy, cv2.FM_RANSAC, *limits)[0]
-    )
+    try:
+        limits = config.max_error, 0.999, config.ransac_iterations
+        fundamental, inliers = with_inliers(
+            cv2.findFundamentalMat(first_xy, second_xy, cv2.USAC_FAST, *limits)[0]
+        )
+    except cv2.error:  # USAC fails an assertion on some exact planes
+        fundamental, inliers = with_inliers(None)
     if inliers.mean() < 0.5:  # a plane that holds more than that is found in few trials
         homography, on_plane = cv2.findHomography(
             first_xy, second_xy, cv2.RANSAC, 2 * config.max_error, maxIters=50

@@ -1,0 +1,133 @@
+"""Shrinking corrections by what their matches cannot tell from a change of viewpoint.
+
+Cloth, wood and paper look brighter from one side than from another. A pair that stands far apart measures
+that along with its cameras' exposures, and the error adds up along a chain. It is modelled as a Gaussian
+random walk over the graph of overlaps, whose steps are as large as each pair's leftover scatter. Then:
+
+1. The drift that neighbours share is estimated from the photos that seem to need no change, and taken off.
+2. A correction no larger than its uncertainty is dropped, by the non-negative garrote (Breiman 1995).
+
+Where many photos overlap closely, the uncertainty is next to nothing, and so is the effect.
+N counts the cameras, and S samples. Brightness is the logarithm of an encoded value.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..sfm.matching import Pair
+from .correspondences import Overlap, OverlapBatch
+from .residual_field import SolvedColours
+from .solver import weighted_median
+
+
+@dataclass(frozen=True)
+class ShrinkageConfig:
+    """How uncertain matches are, and what is expected of a photo that needs no change."""
+
+    samples: int = 96  # of each overlap
+    least_moved: float = 0.02  # of a pair's variance, that is left where the viewpoint stays
+    usual_change: float = 0.1  # in brightness, between photos that were taken alike
+    other_changes: float = 1.0  # the flat density of all the rest, where that Gaussian's is 1 / usual_change
+    reweightings: int = 6
+    max_gloss: float = 0.12  # in brightness: the most that is put down to the viewpoint
+    deviations: float = 1.5  # of the error against the reference, within which no change is as likely
+    local_deviations: float = 6  # of that against the neighbours, by which a photo may be left to differ
+    power: float = 3  # with which the garrote lets larger corrections go
+    colour_share: float = 0.25  # of the shrinking, for all but brightness, which gloss changes most
+
+
+@dataclass(frozen=True)
+class Shrinkage:
+    """Blends each camera's corrected colours with those that it had."""
+
+    corrected: np.ndarray  # [N] float32, the two weights
+    original: np.ndarray
+
+    def __call__(self, camera: int, rgb: np.ndarray, mapped: np.ndarray) -> np.ndarray:
+        return self.corrected[camera] * mapped + self.original[camera] * rgb
+
+    @classmethod
+    def of(
+        cls,
+        changes: Sequence[tuple[np.ndarray, np.ndarray]],
+        variances: Mapping[Pair, float],
+        is_anchor: np.ndarray,
+        is_changed: np.ndarray,
+        config: ShrinkageConfig,
+    ) -> "Shrinkage":
+        """Weigh each camera's correction against its uncertainty.
+
+        Args:
+            changes: Each camera's colours [3, S], before and after its correction.
+            variances: Of the brightness that each overlap measures.
+            is_anchor: [N] bool, cameras that are taken as they are. Overlaps lead to one from every other.
+            is_changed: [N] bool, those that are known to differ from the reference.
+        """
+        gain, rest = np.array([_split_change(*change) for change in changes]).T
+        precision = graph_laplacian(variances, len(changes))[np.ix_(~is_anchor, ~is_anchor)]
+        drift, doubt = np.zeros((2, len(changes)))
+        drift[~is_anchor] = _drift(precision, *(x[~is_anchor] for x in (gain, rest, is_changed)), config)
+        doubt[~is_anchor] = np.minimum(
+            config.deviations * np.sqrt(np.linalg.inv(precision).diagonal()),
+            config.local_deviations / np.sqrt(precision.diagonal()),
+        )
+        size = np.hypot(gain - drift, rest) + 1e-9
+        dropped = np.minimum(np.minimum(doubt, config.max_gloss) / size, 1) ** config.power * ~is_changed
+        original = config.colour_share * dropped
+        brightness = (1 - dropped) * np.exp(gain - drift) + dropped
+        return cls(np.float32((brightness - original) / np.exp(gain)), np.float32(original))
+
+
+def pair_variances(
+    overlaps: Sequence[Overlap], solved: SolvedColours, moved: float, config: ShrinkageConfig
+) -> dict[Pair, float]:
+    """Estimate the variance of each pair's difference in brightness, from what the solution leaves.
+
+    Gloss moves all of a pair's samples at once, so it is not divided by their number.
+    """
+    variances: dict[Pair, float] = {}
+    for start in range(0, len(overlaps), 256):
+        some = overlaps[start : start + 256]
+        batch = OverlapBatch.stack(some, config.samples)
+        first, second = np.log(
+            solved(batch.pairs, batch.rgb, batch.xy).clip(0, 1).mean(axis=2) + 0.05
+        ).swapaxes(0, 1)
+        scatter = weighted_median(abs(first - second), batch.weight * batch.subject + 1e-9)
+        own = (moved + config.least_moved) * (scatter * (1 - batch.extent)) ** 2 + 1e-10
+        for overlap, variance in zip(some, own.tolist(), strict=True):
+            variances[overlap.pair] = 1 / (1 / variances.get(overlap.pair, np.inf) + 1 / variance)
+    return variances
+
+
+def graph_laplacian(variances: Mapping[Pair, float], count: int) -> np.ndarray:
+    """Build the precision matrix [N, N] of values whose differences are measured with these variances.
+
+    Without the anchors' rows and columns, its inverse holds each node's effective resistance to them: a
+    variance that adds up along a chain, and falls with every other way round.
+    """
+    laplacian = np.zeros((count, count))
+    for pair, variance in variances.items():
+        laplacian[np.ix_(pair, pair)] += np.array([[1, -1], [-1, 1]]) / variance
+    return laplacian
+
+
+def _split_change(rgb: np.ndarray, mapped: np.ndarray) -> tuple[float, float]:
+    """Measure a change of colours [3, S]: in brightness, and what that leaves as a share of their level."""
+    before, after = (float(each.clip(0, 1).mean()) + 1e-3 for each in (rgb, mapped))
+    return np.log(after / before), float(np.sqrt(np.mean((mapped.clip(0, 1) / after - rgb / before) ** 2)))
+
+
+def _drift(
+    precision: np.ndarray, gain: np.ndarray, rest: np.ndarray, is_changed: np.ndarray, config: ShrinkageConfig
+) -> np.ndarray:
+    """Find the most likely random walk by EM, where each true `gain` is either near zero or anything."""
+    drift, variance = np.zeros_like(gain), config.usual_change**2 + rest**2
+    for _ in range(config.reweightings):
+        density = np.exp(-((gain - drift) ** 2) / (2 * variance)) / np.sqrt(variance) * ~is_changed
+        weight = density / (density + config.other_changes) / variance
+        drift = np.linalg.solve(precision + np.diag(weight), weight * gain).clip(
+            -config.max_gloss, config.max_gloss
+        )
+    return drift
