@@ -88,7 +88,7 @@ class SolverConfig:
     max_slope_step: float = 0.7  # the largest relative change of a tone curve's slope in one step
     rough_steps: tuple[int, ...] = (0, 1, 2, 3, 4, 5, 7)  # that only prepare for the next, and so ...
     rough_samples: int = 96  # ... need only so many samples of each overlap
-    max_cg_iterations: int = 60
+    max_cg_iterations: int = 20
     pairs_per_batch: int = 8  # enough for numpy to release the GIL, few enough to stay in the cache
     near_links: int = 3  # a photo is near its anchor if so many overlaps lead there
     black_margin: float = 0.08  # further on, a channel below this counts for less; below half, hardly at all

@@ -23,6 +23,8 @@ from ..io.tensors import TensorFileError, read_tensors
 from ..runtime import Workers, thread_limit
 from .transformer import TransformerBlock, learned_tokens
 
+_BATCH = 4  # small images, which share one trip of the weights through the cache
+
 
 @dataclass(frozen=True)
 class Dinov2Config:
@@ -92,19 +94,20 @@ def embed_images(
 ) -> np.ndarray:
     """Describe the central square of each image [h, w, 3] uint8, seen at `side` pixels, by its class token.
 
-    Each image gets one thread, so the result does not depend on how many there are.
+    Each batch gets one thread, so the result does not depend on how many there are.
 
     Returns:
         Unit vectors [N, C].
     """
 
     @torch.inference_mode()
-    def embed(rgb: np.ndarray) -> np.ndarray:
-        square = torch.from_numpy(_central_square(rgb, side)) / 255
-        return functional.normalize(model(square[None]).class_token)[0].numpy()
+    def embed(batch: Sequence[np.ndarray]) -> np.ndarray:
+        squares = torch.from_numpy(np.stack([_central_square(rgb, side) for rgb in batch])) / 255
+        return functional.normalize(model(squares).class_token).numpy()
 
+    batches = [images[start : start + _BATCH] for start in range(0, len(images), _BATCH)]
     with thread_limit(1):
-        return np.stack(list(workers.map(embed, images, label)))
+        return np.concatenate(list(workers.map(embed, batches, label)))
 
 
 def load_dinov2(workers: Workers | None = None) -> Dinov2:
