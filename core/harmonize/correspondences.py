@@ -37,6 +37,7 @@ class OverlapConfig(AlignmentConfig):
 
     max_fine_photos: int = 32  # more try their likely pairs coarsely, and only further ones finely
     bridging_tries: tuple[int, ...] = (6, 12)  # for each separate group of photos, in each further round
+    harder_passes: int = 3  # through the matcher's harder rounds, while groups stay apart
     max_harder_pairs: int = 60  # in each of the matcher's harder rounds, so that unrelated photos still end
     firm_links: int = 3  # a photo with fewer overlaps is given a few more tries
     max_threads: int = 24  # a pair needs about 40 MB
@@ -152,8 +153,11 @@ def find_overlaps(
             first = _FeatureCache(extract_coarse_sift, thumbnails, workers)
         scores = retrieval_scores(first.features(range(len(thumbnails))), np.random.default_rng(seed))
         search.run(scores, first.matcher, None if first is fine else fine.matcher)
-        for round in MATCHING_ROUNDS:
-            search.bridge_harder(scores, round, partial(fine.matcher, round=round))
+        tried: dict[MatchingRound, set[Pair]] = {round: set() for round in MATCHING_ROUNDS}
+        for round in MATCHING_ROUNDS * config.harder_passes:
+            tried[round] |= search.bridge_harder(
+                scores, round, partial(fine.matcher, round=round), tried[round]
+            )
     return list(search.found.values())
 
 
@@ -192,13 +196,23 @@ class _OverlapSearch:
         loose = np.where((links > 0) & (links < firm_links), np.arange(count), -1)
         self._try_pairs(bridging_pairs(scores, loose, tried | set(self.found), firm_links + 1), matcher)
 
-    def bridge_harder(self, scores: np.ndarray, round: MatchingRound, matcher: _Matcher) -> None:
-        """Try the best pairs between the groups that are still separate, in a harder round of matching."""
-        bridges = bridging_pairs(scores, self.groups(), set(), round.partners)
-        self._try_pairs(
-            set(sorted(bridges, key=lambda pair: (-scores[pair], pair))[: self._config.max_harder_pairs]),
-            matcher,
+    def bridge_harder(
+        self, scores: np.ndarray, round: MatchingRound, matcher: _Matcher, tried: Set[Pair]
+    ) -> set[Pair]:
+        """Try the best pairs between separate groups in a harder round of matching, and return them.
+
+        If the round has `tried` pairs before, it goes on only for groups of several photos.
+        """
+        groups = self.groups()
+        if tried:
+            several = np.bincount(groups)[groups] > 1
+            scores = np.where(np.outer(several, several), scores, -np.inf)
+        bridges = sorted(
+            bridging_pairs(scores, groups, tried, round.partners), key=lambda pair: (-scores[pair], pair)
         )
+        best = set(bridges[: max(self._config.max_harder_pairs - len(tried), 0)])
+        self._try_pairs(best, matcher)
+        return best
 
     def _bridge(self, scores: np.ndarray, matcher: _Matcher, tried: set[Pair]) -> set[Pair]:
         """Try the best pairs between separate groups, and return them with those `tried` before."""
@@ -222,7 +236,7 @@ class _OverlapSearch:
         first, second = (self._thumbnails[photo] for photo in pair)
         skies = [self._skies[photo] for photo in pair]
         if self._reference in pair:
-            config = replace(config, samples=config.reference_samples)
+            config = replace(self._config, samples=config.reference_samples)
         if pair[0] % 2 == 0:
             return sample_overlap(pair, first, second, matches, rng, config, skies)
         # The photo whose pixels are drawn keeps a little more contrast than the one that is resampled.

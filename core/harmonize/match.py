@@ -127,7 +127,7 @@ def match_grids(
     corrections = _Corrections(
         overlaps, guesses, guessed, other_exposure, cameras, reference, pixels, moved, workers, config
     )
-    identity, shares = identity_grid(config.grid), steadiness.shares(reference, config.steadiness)
+    identity, shares = identity_grid(config.grid), steadiness.shares(reference, moved, config.steadiness)
 
     def full_grid(photo: int) -> np.ndarray:
         if untouched[photo]:

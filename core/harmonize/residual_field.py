@@ -32,7 +32,7 @@ class ResidualFieldConfig:
     max_overlaps: int = 10  # the reference's first, then the largest
     reference_weight: float = 36  # against any other neighbour, unless only its gloss can differ
     modes: int = 32  # basis functions of position
-    other_light_weight: float = 1  # and so many times that, if the light has changed
+    other_light_weight: float = 10  # and so many times that, if the light has changed
     irls_iterations: int = 4
     midway: float = 0.2  # how far towards a neighbour's colours the instruments are taken
     ground_stiffness: float = 1500  # the precision with which the field is held at zero, over the whole frame

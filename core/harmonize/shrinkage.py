@@ -31,7 +31,7 @@ class ShrinkageConfig:
     usual_change: float = 0.1  # in brightness, between photos that were taken alike
     other_changes: float = 1.0  # the flat density of all the rest, where that Gaussian's is 1 / usual_change
     reweightings: int = 6
-    max_gloss: float = 0.12  # in brightness: the most that is put down to the viewpoint
+    max_gloss: float = 0.1  # in brightness: the most that is put down to the viewpoint
     deviations: float = 1.5  # of the error against the reference, within which no change is as likely
     local_deviations: float = 6  # of that against the neighbours, by which a photo may be left to differ
     power: float = 3  # with which the garrote lets larger corrections go

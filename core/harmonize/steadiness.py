@@ -100,10 +100,14 @@ class Steadiness:
             return np.zeros_like(self.steady)
         return self.steady & (self.cameras == self.cameras[reference])
 
-    def shares(self, reference: int, config: SteadinessConfig) -> np.ndarray:
-        """Say how much of each photo's correction to apply, [N] float32: all, if no gloss is so large."""
+    def shares(self, reference: int, moved: float, config: SteadinessConfig) -> np.ndarray:
+        """Say how much of each photo's correction to apply, [N] float32: all, if no gloss is so large.
+
+        Gloss changes only as surely as the viewpoint has `moved`, in 0..1.
+        """
         sizes = np.maximum(_rms(self.changes - self.changes[reference]) / config.max_gloss, 1)
-        return (1 - np.minimum(self.by_gloss, self.by_gloss[reference]) / sizes**4).astype(np.float32)
+        by_gloss = moved**2 * np.minimum(self.by_gloss, self.by_gloss[reference])
+        return (1 - by_gloss / sizes**4).astype(np.float32)
 
 
 def find_steady_photos(

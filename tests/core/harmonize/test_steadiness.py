@@ -107,7 +107,7 @@ def test_groups_that_nothing_links_are_each_steady_with_a_camera_of_their_own():
 
 def test_a_drift_too_slow_to_show_between_neighbours_is_corrected():
     steadiness = find_steady_overlaps(chain_of_overlaps([0.008] * 59), [None] * 60)
-    assert not steadiness.indices and steadiness.shares(0, SteadinessConfig())[-1] > 0.99
+    assert not steadiness.indices and steadiness.shares(0, 1, SteadinessConfig())[-1] > 0.99
 
 
 def test_without_tracks_nothing_is_known_to_agree():
