@@ -1,11 +1,11 @@
-"""Shrinking corrections by what their matches cannot tell from a change of viewpoint.
+"""Shrinking changes of brightness by what their matches cannot tell from a change of viewpoint.
 
 Cloth, wood and paper look brighter from one side than from another. A pair that stands far apart measures
 that along with its cameras' exposures, and the error adds up along a chain. It is modelled as a Gaussian
 random walk over the graph of overlaps, whose steps are as large as each pair's leftover scatter. Then:
 
 1. The drift that neighbours share is estimated from the photos that seem to need no change, and taken off.
-2. A correction no larger than its uncertainty is dropped, by the non-negative garrote (Breiman 1995).
+2. A change no larger than its uncertainty is dropped, by the non-negative garrote (Breiman 1995).
 
 Where many photos overlap closely, the uncertainty is next to nothing, and so is the effect.
 N counts the cameras, and S samples. Brightness is the logarithm of an encoded value.
@@ -35,49 +35,37 @@ class ShrinkageConfig:
     deviations: float = 1.5  # of the error against the reference, within which no change is as likely
     local_deviations: float = 6  # of that against the neighbours, by which a photo may be left to differ
     power: float = 3  # with which the garrote lets larger corrections go
-    colour_share: float = 0.25  # of the shrinking, for all but brightness, which gloss changes most
 
 
-@dataclass(frozen=True)
-class Shrinkage:
-    """Blends each camera's corrected colours with those that it had."""
+def shrinking_factors(
+    changes: Sequence[tuple[np.ndarray, np.ndarray]],
+    variances: Mapping[Pair, float],
+    is_anchor: np.ndarray,
+    is_changed: np.ndarray,
+    config: ShrinkageConfig,
+) -> np.ndarray:
+    """Weigh each camera's change of brightness against its uncertainty.
 
-    corrected: np.ndarray  # [N] float32, the two weights
-    original: np.ndarray
+    Args:
+        changes: Each camera's colours [3, S], before and after its correction.
+        variances: Of the brightness that each overlap measures.
+        is_anchor: [N] bool, cameras that are taken as they are. Overlaps lead to one from every other.
+        is_changed: [N] bool, those whose exposure is known to differ from the reference's.
 
-    def __call__(self, camera: int, rgb: np.ndarray, mapped: np.ndarray) -> np.ndarray:
-        return self.corrected[camera] * mapped + self.original[camera] * rgb
-
-    @classmethod
-    def of(
-        cls,
-        changes: Sequence[tuple[np.ndarray, np.ndarray]],
-        variances: Mapping[Pair, float],
-        is_anchor: np.ndarray,
-        is_changed: np.ndarray,
-        config: ShrinkageConfig,
-    ) -> "Shrinkage":
-        """Weigh each camera's correction against its uncertainty.
-
-        Args:
-            changes: Each camera's colours [3, S], before and after its correction.
-            variances: Of the brightness that each overlap measures.
-            is_anchor: [N] bool, cameras that are taken as they are. Overlaps lead to one from every other.
-            is_changed: [N] bool, those that are known to differ from the reference.
-        """
-        gain, rest = np.array([_split_change(*change) for change in changes]).T
-        precision = graph_laplacian(variances, len(changes))[np.ix_(~is_anchor, ~is_anchor)]
-        drift, doubt = np.zeros((2, len(changes)))
-        drift[~is_anchor] = _drift(precision, *(x[~is_anchor] for x in (gain, rest, is_changed)), config)
-        doubt[~is_anchor] = np.minimum(
-            config.deviations * np.sqrt(np.linalg.inv(precision).diagonal()),
-            config.local_deviations / np.sqrt(precision.diagonal()),
-        )
-        size = np.hypot(gain - drift, rest) + 1e-9
-        dropped = np.minimum(np.minimum(doubt, config.max_gloss) / size, 1) ** config.power * ~is_changed
-        original = config.colour_share * dropped
-        brightness = (1 - dropped) * np.exp(gain - drift) + dropped
-        return cls(np.float32((brightness - original) / np.exp(gain)), np.float32(original))
+    Returns:
+        [N] float32, by which the corrected colours are to be multiplied.
+    """
+    free, factors = ~is_anchor, np.ones(len(changes), np.float32)
+    gain, rest = np.array([_split_change(*change) for change in changes])[free].T
+    precision = graph_laplacian(variances, len(changes))[np.ix_(free, free)]
+    left = gain - _drift(precision, gain, rest, is_changed[free], config)
+    doubt = np.minimum(
+        config.deviations * np.sqrt(np.linalg.inv(precision).diagonal()),
+        config.local_deviations / np.sqrt(precision.diagonal()),
+    ).clip(0, config.max_gloss)
+    dropped = np.minimum(doubt / (np.hypot(left, rest) + 1e-9), 1) ** config.power * ~is_changed[free]
+    factors[free] = np.exp((1 - dropped) * left - gain)
+    return factors
 
 
 def pair_variances(
