@@ -13,6 +13,7 @@ import numpy as np
 from ..core.errors import InputError, tell
 from ..core.harmonize.estimate import Harmonization, choose_reference, harmonize, read_photos, thumbnail_side
 from ..core.harmonize.grid_store import MANIFEST, GridStore, correct_photo, encode_grids, load_grids
+from ..core.harmonize.match import measure_grids
 from ..core.harmonize.reencoding import needing_no_change, output_quality
 from ..core.io.collection import Collection, Failure, PhotoEntry, read_exposures, read_failure
 from ..core.io.image import encode_picture, read_header, read_photo
@@ -84,7 +85,7 @@ def harmonize_photos(
             else:
                 estimate, notes = _estimate(collection, reference, weights, device, settings)
                 store, failures = _as_store(estimate, collection, sha256, settings), estimate.photos.failures
-                findings = Findings.of(collection, estimate.photos, solution=estimate.solution, notes=notes)
+                findings = _findings(collection, estimate, notes, settings)
                 for name, content in {FINDINGS: findings.encode(), **encode_grids(store)}.items():
                     job.write(job.records / name, content)
             reference = reference or next(e for e in collection.photos if e.name == store.reference.name)
@@ -162,6 +163,19 @@ def _estimate(
         device=device,
     )
     return estimate, [*unused, *notes, *photos.notes, *estimate.notes]
+
+
+def _findings(
+    collection: Collection, estimate: Harmonization, notes: list[str], settings: HarmonizeSettings
+) -> Findings:
+    """Record what a report shows. Its charts need matches, which the network alone has not sought."""
+    photos, stops = estimate.photos, None
+    if settings.report and not estimate.solution:
+        assert photos.reference is not None
+        stops = measure_grids(
+            photos.thumbnails, photos.reference, estimate.grids, settings.workers(), settings.seed
+        )
+    return Findings.of(collection, photos, solution=estimate.solution, stops=stops, notes=notes)
 
 
 def _as_store(

@@ -70,7 +70,7 @@ class MatchSolution:
     guessed: np.ndarray  # [N] bool: no chain of overlaps joins the photo to the reference
     kept: np.ndarray  # [N] bool: the photo agrees with the reference as it is
     held_back: np.ndarray  # [N] bool: its correction failed the check, so it got a simpler one or none
-    stops: np.ndarray  # [N, 2, 3], as `Witnesses.stops` measures them; NaN for a photo with no matches
+    stops: np.ndarray  # [N, 2, 3], as `Witnesses.stops` measures them; NaN for a guessed or lone photo
     pairs: dict[Pair, float]  # the extent of each overlap
     joined: list[Pair]  # photos that agree as they are, whether or not they overlap
 
@@ -148,7 +148,31 @@ def match_grids(
         return grid, failed, witnesses.stops(grid)
 
     final, held_back, stops = map(np.array, zip(*workers.map(checked, range(count)), strict=True))
+    stops[guessed] = np.nan
     return MatchSolution(final, guessed, kept, held_back, stops, pairs, steadiness.chain)
+
+
+def measure_grids(
+    thumbnails: Sequence[Thumbnail],
+    reference: int,
+    grids: np.ndarray,
+    workers: Workers,
+    seed: int,
+    config: MatchConfig = MatchConfig(),
+) -> np.ndarray:
+    """Find matches only to measure `grids` that were made without any: [N, 2, 3], as `MatchSolution.stops`."""
+    count = len(thumbnails)
+    overlaps = _find_unmirrored_overlaps(
+        thumbnails, [NO_SKY] * count, [], reference, None, workers, seed, config.overlaps
+    )
+    groups, stops = (
+        component_labels(count, [overlap.pair for overlap in overlaps]),
+        np.full((count, 2, 3), np.nan),
+    )
+    for photo, own in enumerate(_overlaps_by_photo(overlaps, np.ones(count, bool))):
+        if own and groups[photo] == groups[reference]:
+            stops[photo] = Witnesses.of(own, grids, reference, config.verification).stops(grids[photo])
+    return stops
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,6 @@ class ResidualFieldConfig:
     max_overlaps: int = 10  # the reference's first, then the largest
     reference_weight: float = 36  # against any other neighbour, unless only its gloss can differ
     modes: int = 32  # basis functions of position
-    other_light_weight: float = 10  # and so many times that, if the light has changed
     irls_iterations: int = 4
     midway: float = 0.2  # how far towards a neighbour's colours the instruments are taken
     ground_stiffness: float = 1500  # the precision with which the field is held at zero, over the whole frame
@@ -87,7 +86,7 @@ def fit_residual_field(
     other_light = 1 - float(np.median(np.vstack([part.same_light(noise) for part in parts])))
     uneven = 1 - 1 / (1 + (unevenness / config.even_light) ** 4)
     gloss = moved * (1 - uneven * other_light)  # in 0..1: only the viewpoint has changed
-    trust = (config.reference_weight * config.other_light_weight ** (uneven * other_light)) ** (1 - gloss**4)
+    trust = config.reference_weight ** (1 - gloss**4)
     trusts = [trust if part.overlaps.pairs[0, 1] == reference else 1 for part in parts]
     own = solved(np.array(best[0].pair[0]), pixels.rgb, pixels.xy)
     other_sky = 1 - float(np.median(np.vstack([part.same_sky(noise) for part in parts])))

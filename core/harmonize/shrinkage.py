@@ -110,11 +110,17 @@ def _split_change(rgb: np.ndarray, mapped: np.ndarray) -> tuple[float, float]:
 def _drift(
     precision: np.ndarray, gain: np.ndarray, rest: np.ndarray, is_changed: np.ndarray, config: ShrinkageConfig
 ) -> np.ndarray:
-    """Find the most likely random walk by EM, where each true `gain` is either near zero or anything."""
+    """Find the most likely random walk by EM, where each true `gain` is either near zero or anything.
+
+    Light that fades slowly looks like a walk too. So the gains count only as far as they are independent,
+    which shows in how they jump from each camera to the next.
+    """
+    jump = np.median(abs(np.diff(gain, prepend=0))) if len(gain) else 0
+    independence = min(jump / config.usual_change, 1) ** 4
     drift, variance = np.zeros_like(gain), config.usual_change**2 + rest**2
     for _ in range(config.reweightings):
         density = np.exp(-((gain - drift) ** 2) / (2 * variance)) / np.sqrt(variance) * ~is_changed
-        weight = density / (density + config.other_changes) / variance
+        weight = independence * density / (density + config.other_changes) / variance
         drift = np.linalg.solve(precision + np.diag(weight), weight * gain).clip(
             -config.max_gloss, config.max_gloss
         )

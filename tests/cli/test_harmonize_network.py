@@ -84,3 +84,10 @@ def test_maps_for_an_earlier_run_leave_its_grids_and_reference_alone(photos, tmp
     assert "a.jpg: could not be read by the earlier" in chroma(*job, "--confidence", "maps", expect=1).stderr
     assert snapshot(tmp_path / "out") | snapshot(tmp_path / "out.chroma") == before
     assert names_in(tmp_path / "maps") == ["b.jpg.png", "c.jpg.png"]
+
+
+def test_the_networks_report_is_measured_at_matches(tmp_path):
+    chroma(*JOB, "--method", "network", "--report", "report.html")
+    findings = json.loads((tmp_path / "out.chroma/findings.json").read_text())
+    before, after = np.abs(findings["stops"]["b.jpg"])[:, 0]
+    assert before > 0.3 and after < 0.1 and findings["matches"] is None

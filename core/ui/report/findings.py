@@ -89,6 +89,7 @@ class Findings(BaseModel):
         photos: "PhotoSet",
         *,
         solution: "MatchSolution | None" = None,
+        stops: np.ndarray | None = None,
         lenses: Iterable["Lens"] = (),
         seconds: Mapping[str, float] | None = None,
         notes: Sequence[str] = (),
@@ -98,6 +99,7 @@ class Findings(BaseModel):
         Args:
             photos: Those that the reference was chosen from.
             solution: What matches between `photos` gave, if any were sought.
+            stops: As a solution has them, for grids that were made without one.
             lenses: Each posed photo's, in the scene's order.
             seconds: As a `StageTimer` measured them.
             notes: As the console shows them. Their paths are stripped here.
@@ -114,7 +116,7 @@ class Findings(BaseModel):
                 for name, s in photos.scores()
             ],
             matches=matches if solution else None,
-            stops=_measured_stops(photos.own_names, solution) if solution else {},
+            stops=_measured_stops(photos.own_names, solution.stops if solution else stops),
             lenses=list(map(LensRecord.of, lenses)),
             seconds=dict(seconds or {}),
             notes=[strip_paths(note, collection) for note in notes],
@@ -127,9 +129,9 @@ class Findings(BaseModel):
         return json.dumps(content).encode() + b"\n"
 
 
-def _measured_stops(names: Sequence[str], solution: "MatchSolution") -> dict[str, tuple[Stops, Stops]]:
-    linked = ~solution.guessed & np.isfinite(solution.stops).all(axis=(1, 2))
-    return {name: solution.stops[i].round(3).tolist() for i, name in enumerate(names) if linked[i]}
+def _measured_stops(names: Sequence[str], stops: np.ndarray | None) -> dict[str, tuple[Stops, Stops]]:
+    rows = zip(names, () if stops is None else stops, strict=False)  # an outside reference has no name
+    return {name: own.round(3).tolist() for name, own in rows if np.isfinite(own).all()}
 
 
 def read_findings(records: Path) -> Findings:

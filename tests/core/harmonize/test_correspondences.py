@@ -56,3 +56,20 @@ def test_samples_favour_neither_end_of_a_chain():
     overlaps = [o for o in find_overlaps(views, 0, None, Workers(), 0) if o.pair[1] - o.pair[0] == 1]
     biases = np.array([np.log(o.contrast[0].mean() / o.contrast[1].mean()) for o in overlaps])
     assert len(biases) == 8 and abs(biases.mean()) < 0.25 * abs(biases).mean()
+
+
+def test_groups_get_further_harder_tries_and_a_lone_photo_does_not(monkeypatch):
+    noise = np.random.default_rng(0).integers(0, 256, (3, 30, 40, 3), np.uint8)
+    first, second, lone = (
+        Thumbnail(cv2.resize(each, (160, 120), interpolation=cv2.INTER_CUBIC)) for each in noise
+    )
+    hardest, real = [], correspondences._FeatureCache.matcher
+
+    def matcher(self, pairs, round=None):
+        hardest.extend([pairs] if round is correspondences.MATCHING_ROUNDS[-1] else [])
+        return real(self, pairs, round)
+
+    monkeypatch.setattr(correspondences._FeatureCache, "matcher", matcher)
+    find_overlaps([first] * 4 + [second] * 4 + [lone], 0, None, Workers(), 0)
+    once, later = hardest[0], set().union(*hardest[1:])
+    assert later and not later & once and not any(8 in pair for pair in later)

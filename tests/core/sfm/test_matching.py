@@ -12,6 +12,7 @@ from chroma3d.core.sfm.retrieval import (
     retrieval_scores,
     top_k_pairs,
 )
+from chroma3d.core.sfm.two_view import TwoViewConfig, estimate_fundamental
 from varied_views import exposed, views_in_a_row
 
 
@@ -69,3 +70,10 @@ def test_top_k_pairs_leave_out_the_photo_itself_and_scores_that_are_not_finite()
     scores = np.array([[9, 1, 2, -np.inf], [1, 9, 5, 3], [2, 5, 9, 4], [-np.inf, 3, 4, 9]])
     assert top_k_pairs(scores, 1) == {(0, 2), (1, 2), (2, 3)}
     assert top_k_pairs(scores, 3, [0]) == {(0, 1), (0, 2)}
+
+
+def test_exact_planes_are_verified_however_the_search_for_a_fundamental_matrix_ends():
+    rng = np.random.default_rng(0)
+    for count in rng.integers(12, 80, 600):
+        xy = rng.uniform(0, 600, (count, 2)).astype(np.float32)
+        assert estimate_fundamental(xy, xy, TwoViewConfig(ransac_iterations=300))[1].all()
