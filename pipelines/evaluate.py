@@ -11,7 +11,7 @@ from pathlib import Path
 from ..core.errors import InputError, count, first_few, tell
 from ..core.harmonize.agreement import NOTICEABLE, PhotoAgreement, measure_colour_agreement
 from ..core.harmonize.correspondences import find_overlaps
-from ..core.harmonize.estimate import read_photos
+from ..core.harmonize.photo_set import read_photos
 from ..core.io.collection import Collection, Failure, PhotoEntry, open_collection
 from ..core.io.hub import ModelUnavailableError
 from ..core.runtime import MemoryBudget

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..core.errors import InputError, tell
-from ..core.harmonize.estimate import Harmonization, choose_reference, harmonize, read_photos, thumbnail_side
 from ..core.harmonize.grid_store import MANIFEST, GridStore, correct_photo, encode_grids, load_grids
-from ..core.harmonize.match import measure_grids
+from ..core.harmonize.photo_set import read_photos, thumbnail_side
 from ..core.harmonize.reencoding import needing_no_change, output_quality
 from ..core.io.collection import Collection, Failure, PhotoEntry, read_exposures, read_failure
 from ..core.io.image import encode_picture, read_header, read_photo
@@ -30,6 +30,11 @@ from . import __version__
 from .job import claim_mirror, open_input
 from .reporting import check_report, report_harmonized
 from .settings.harmonizing import HarmonizeSettings
+
+if TYPE_CHECKING:
+    from ..core.harmonize.estimate import Harmonization
+
+_NETWORKS = "models.chroma.model", "models.segmentation.model"
 
 
 @dataclass(frozen=True)
@@ -136,15 +141,18 @@ def _estimate(
     weights: ChromaWeights | None,
     device: str,
     settings: HarmonizeSettings,
-) -> tuple[Harmonization, list[str]]:
+) -> tuple["Harmonization", list[str]]:
     """Read, rank and harmonize, with a workspace's tracks if it has any. Also returns notes for the user."""
     workers, matching = settings.workers(), settings.method != "network"
     masks = collection.unused_masks()
     tell(unused := [f"{masks}: copied, but not used; pass it as --masks to use it"] if masks else [])
     with ThreadPoolExecutor(1) as loader:
-        if weights and workers.threads > 1:  # torch takes a second to import, which decoding hides
-            loader.submit(import_module, "torch")
+        if workers.threads > 1:  # these take seconds to import, which decoding hides
+            for module in ("harmonize.estimate", *(_NETWORKS if weights else ())):
+                loader.submit(import_module, f"..core.{module}", __package__)
         photos = read_photos(collection.photos, reference, workers=workers, max_pixels=settings.max_pixels)
+    from ..core.harmonize.estimate import choose_reference, harmonize
+
     tracks, notes = None, list[str]()
     if matching and collection.workspace and collection.workspace.models:
         from ..core.sfm.model import read_tracks  # imports pycolmap
@@ -166,11 +174,13 @@ def _estimate(
 
 
 def _findings(
-    collection: Collection, estimate: Harmonization, notes: list[str], settings: HarmonizeSettings
+    collection: Collection, estimate: "Harmonization", notes: list[str], settings: HarmonizeSettings
 ) -> Findings:
     """Record what a report shows. Its charts need matches, which the network alone has not sought."""
     photos, stops = estimate.photos, None
     if settings.report and not estimate.solution:
+        from ..core.harmonize.match import measure_grids
+
         assert photos.reference is not None
         stops = measure_grids(
             photos.thumbnails, photos.reference, estimate.grids, settings.workers(), settings.seed
@@ -179,7 +189,7 @@ def _findings(
 
 
 def _as_store(
-    estimate: Harmonization, collection: Collection, weights_sha256: str | None, settings: HarmonizeSettings
+    estimate: "Harmonization", collection: Collection, weights_sha256: str | None, settings: HarmonizeSettings
 ) -> GridStore:
     """Pack the grids for saving, with a record of how they were made and of the photos' exposure tags."""
     store = estimate.to_store(
@@ -264,7 +274,7 @@ def _missing_maps(maps: OutputJob, output_names: Mapping[str, str]) -> dict[str,
 
 
 def _write_maps(
-    maps: OutputJob, targets: Mapping[str, Path], estimate: Harmonization, settings: HarmonizeSettings
+    maps: OutputJob, targets: Mapping[str, Path], estimate: "Harmonization", settings: HarmonizeSettings
 ) -> None:
     """Slice each photo's confidence grid at its full size, into a grey PNG."""
     entries, confidence = estimate.photos.entries, estimate.confidence

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.harmonize.estimate import Harmonization, read_photos
+from ..core.harmonize.estimate import Harmonization
+from ..core.harmonize.photo_set import read_photos
 from ..core.harmonize.reencoding import output_quality
 from ..core.io.collection import Collection, Failure, PhotoEntry, read_exposures
 from ..core.io.exposure import Exposure, median_exposure

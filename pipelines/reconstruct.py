@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.harmonize.estimate import PhotoSet, read_photos
+from ..core.harmonize.photo_set import PhotoSet, read_photos
 from ..core.io.collection import Collection, Failure, PhotoEntry, is_video
 from ..core.io.fingerprint import JobInputs
 from ..core.io.geotags import GeoPosition

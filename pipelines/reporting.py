@@ -14,7 +14,6 @@ from ..core.io.mirror import MirrorResult
 from ..core.io.outputs import OutputJob, check_file, write_file
 from ..core.io.paths import check_length, is_within
 from ..core.ui.report.findings import read_findings
-from ..core.ui.report.harmonize import harmonize_page
 from ..core.ui.report.page import is_report
 from .settings.common import ReadSettings
 
@@ -61,6 +60,8 @@ def report_harmonized(
     settings: ReadSettings,
 ) -> None:
     """Commit a job of `harmonize_photos`, and write its report."""
+    from ..core.ui.report.harmonize import harmonize_page  # imports SciPy
+
     job.commit()
     findings = read_findings(job.records)
     findings.notes += mirrored.notes

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from ..core.harmonize.estimate import choose_reference, read_photos
+from ..core.harmonize.estimate import choose_reference
+from ..core.harmonize.photo_set import read_photos
 from ..core.io.collection import Failure
 from .job import open_input
 from .settings.harmonizing import SelectSettings

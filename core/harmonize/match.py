@@ -160,7 +160,7 @@ def measure_grids(
     seed: int,
     config: MatchConfig = MatchConfig(),
 ) -> np.ndarray:
-    """Find matches only to measure `grids` that were made without any: [N, 2, 3], as `MatchSolution.stops`."""
+    """Find matches only to measure `grids` that were made without any, as in `MatchSolution.stops`."""
     count = len(thumbnails)
     overlaps = _find_unmirrored_overlaps(
         thumbnails, [NO_SKY] * count, [], reference, None, workers, seed, config.overlaps

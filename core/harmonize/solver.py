@@ -85,9 +85,8 @@ class SolverConfig:
     global_steps: int = 4  # then also the matrix, flare and tone curve
     field_steps: int = 5  # then also the fields of light
     field_prior_step: int = 2  # which of those re-estimates the fields' prior: a second would shrink it again
+    rough_samples: int = 96  # of each overlap, but in that step and the last: the others only prepare those
     max_slope_step: float = 0.7  # the largest relative change of a tone curve's slope in one step
-    rough_steps: tuple[int, ...] = (0, 1, 2, 3, 4, 5, 7)  # that only prepare for the next, and so ...
-    rough_samples: int = 96  # ... need only so many samples of each overlap
     max_cg_iterations: int = 20
     pairs_per_batch: int = 8  # enough for numpy to release the GIL, few enough to stay in the cache
     near_links: int = 3  # a photo is near its anchor if so many overlaps lead there
@@ -148,7 +147,7 @@ def solve_responses(
             for photo, gain in (guessed_gains or {}).items():
                 expected[photo, GAIN] = parameters[anchors.argmax(), GAIN] + gain
             system, gradient = normal_equations(
-                few if number in config.rough_steps else batches,
+                batches if number in (field_prior_step, len(schedule) - 1) else few,
                 parameters,
                 in_colour,
                 moved,

@@ -12,7 +12,7 @@ import pycolmap
 
 from ..errors import InputError, first_few
 from ..geometry import UP
-from ..harmonize.estimate import PhotoSet
+from ..harmonize.photo_set import PhotoSet
 from ..io.collection import Collection, Failure, PhotoEntry, find_masks
 from ..runtime import Workers, cache_folder
 from ..sfm.georeferencing import Survey, WorldFrame, describe_given, orient_recovered

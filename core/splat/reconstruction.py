@@ -18,7 +18,8 @@ import torch
 
 from ..errors import InputError
 from ..geometry import UP, estimate_up
-from ..harmonize.estimate import Harmonization, PhotoSet, choose_reference, read_photos
+from ..harmonize.estimate import Harmonization, choose_reference
+from ..harmonize.photo_set import PhotoSet, read_photos
 from ..io.collection import Collection, PhotoEntry
 from ..io.geotags import GeoPosition
 from ..models.anysplat.weights import AnySplatCheckpoint, check_inference_memory

@@ -21,7 +21,8 @@ import torch
 from ....kernels.slicing.arrays import apply_grid
 from ...datasets.benchmarks import Benchmark
 from ...errors import InputError
-from ...harmonize.estimate import PhotoSet, choose_reference, harmonize, read_photos
+from ...harmonize.estimate import choose_reference, harmonize
+from ...harmonize.photo_set import PhotoSet, read_photos
 from ...io.collection import PhotoEntry
 from ...io.image import Thumbnail
 from ...models.chroma.weights import ChromaWeights

@@ -20,8 +20,8 @@ from ...io.collection import Collection, Failure
 from ...io.manifests import AnyText, read_versioned
 
 if TYPE_CHECKING:
-    from ...harmonize.estimate import PhotoSet
     from ...harmonize.match import MatchSolution
+    from ...harmonize.photo_set import PhotoSet
     from ...sfm.lens import Lens
 
 FINDINGS = "findings.json"

@@ -4,7 +4,8 @@ import os
 
 import pytest
 from chroma3d.core.errors import InputError
-from chroma3d.core.harmonize.estimate import choose_reference, read_photos
+from chroma3d.core.harmonize.estimate import choose_reference
+from chroma3d.core.harmonize.photo_set import read_photos
 from chroma3d.core.io.collection import PhotoEntry
 from chroma3d.core.runtime import Workers
 from shoots import save, shot

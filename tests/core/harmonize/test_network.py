@@ -6,8 +6,9 @@ import cv2
 import numpy as np
 import pytest
 from chroma3d.core.errors import InputError
-from chroma3d.core.harmonize.estimate import PhotoSet, harmonize
+from chroma3d.core.harmonize.estimate import harmonize
 from chroma3d.core.harmonize.network import UncertainGrids, effective_resistance
+from chroma3d.core.harmonize.photo_set import PhotoSet
 from chroma3d.core.io.collection import PhotoEntry
 from chroma3d.core.io.image import Thumbnail, read_thumbnail
 from chroma3d.core.models.chroma.weights import read_weights

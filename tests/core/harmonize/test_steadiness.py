@@ -4,7 +4,8 @@ import cv2
 import numpy as np
 import pytest
 from chroma3d.core.harmonize.correspondences import Overlap
-from chroma3d.core.harmonize.estimate import PhotoSet, choose_reference, harmonize
+from chroma3d.core.harmonize.estimate import choose_reference, harmonize
+from chroma3d.core.harmonize.photo_set import PhotoSet
 from chroma3d.core.harmonize.steadiness import SteadinessConfig, find_steady_overlaps, find_steady_photos
 from chroma3d.core.io.collection import PhotoEntry
 from chroma3d.core.io.image import Thumbnail
