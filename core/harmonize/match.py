@@ -4,7 +4,7 @@ Photos that already agree count as one camera, and every other photo as its own.
 
 1. its camera's response, and the inverse of the reference's;
 2. its residual field;
-3. shrinkage, by as much as the viewpoint could have changed its brightness;
+3. shrinkage, by as much as the viewpoint could have changed its colours;
 4. a toe and a shoulder, for blacks that those would lift and highlights that they would clip.
 
 A grid is fitted to that, and checked at the photo's matches. It needs no poses, and takes the network's
@@ -38,7 +38,7 @@ from .highlights import HighlightConfig, Shoulder, Toe, keep_shadows, lift_highl
 from .network import UncertainGrids
 from .residual_field import ResidualFieldConfig, fit_residual_field
 from .response import BRIGHTNESS, GLOBAL_COUNT, CameraResponse
-from .shrinkage import ShrinkageConfig, pair_variances, shrinking_factors
+from .shrinkage import Shrinkage, ShrinkageConfig, pair_variances
 from .sky import NO_SKY
 from .solver import SolverConfig, discount_crushed_samples, solve_responses
 from .steadiness import Steadiness, SteadinessConfig, find_steady_overlaps
@@ -266,7 +266,7 @@ class _Corrections:
         fields = self._parameters[~anchors, BRIGHTNESS]
         self._unevenness = float(np.median(np.sqrt((fields**2).mean(axis=1)))) if len(fields) else 0
         typical = [pixels[photo] for photo in np.unique(cameras, return_index=True)[1]]
-        self._shrinkage = shrinking_factors(
+        self._shrinkage = Shrinkage.of(
             [(own.rgb, self._solved(camera, own.rgb, own.xy)) for camera, own in enumerate(typical)],
             pair_variances(overlaps, self._solved, moved, config.shrinkage),
             anchors | (np.bincount(cameras, guessed) > 0),
@@ -290,7 +290,7 @@ class _Corrections:
         )
 
         def mapping(rgb: np.ndarray, xy: np.ndarray) -> np.ndarray:
-            return self._shrinkage[camera] * residual(self._solved(camera, rgb, xy), xy)
+            return self._shrinkage(camera, rgb, residual(self._solved(camera, rgb, xy), xy))
 
         toe = Toe.of(mapping, self._pixels[photo], self._target, residual.other_light, config.highlights)
         return self._fit(photo, lambda rgb, xy: toe(mapping(rgb, xy)))

@@ -1,4 +1,4 @@
-"""Shrinking changes of brightness by what their matches cannot tell from a change of viewpoint.
+"""Shrinking corrections by what their matches cannot tell from a change of viewpoint.
 
 Cloth, wood and paper look brighter from one side than from another. A pair that stands far apart measures
 that along with its cameras' exposures, and the error adds up along a chain. It is modelled as a Gaussian
@@ -31,41 +31,56 @@ class ShrinkageConfig:
     usual_change: float = 0.1  # in brightness, between photos that were taken alike
     other_changes: float = 1.0  # the flat density of all the rest, where that Gaussian's is 1 / usual_change
     reweightings: int = 6
-    max_gloss: float = 0.1  # in brightness: the most that is put down to the viewpoint
+    max_gloss: float = 0.08  # in brightness: the most that is put down to the viewpoint
     deviations: float = 1.5  # of the error against the reference, within which no change is as likely
     local_deviations: float = 6  # of that against the neighbours, by which a photo may be left to differ
     power: float = 3  # with which the garrote lets larger corrections go
+    colour_share: float = 0.6  # of that shrinking, for all but brightness, which gloss changes most
 
 
-def shrinking_factors(
-    changes: Sequence[tuple[np.ndarray, np.ndarray]],
-    variances: Mapping[Pair, float],
-    is_anchor: np.ndarray,
-    is_changed: np.ndarray,
-    config: ShrinkageConfig,
-) -> np.ndarray:
-    """Weigh each camera's change of brightness against its uncertainty.
+@dataclass(frozen=True)
+class Shrinkage:
+    """Blends each camera's corrected colours with those that it had."""
 
-    Args:
-        changes: Each camera's colours [3, S], before and after its correction.
-        variances: Of the brightness that each overlap measures.
-        is_anchor: [N] bool, cameras that are taken as they are. Overlaps lead to one from every other.
-        is_changed: [N] bool, those whose exposure is known to differ from the reference's.
+    corrected: np.ndarray  # [N] float32, the two weights
+    original: np.ndarray
 
-    Returns:
-        [N] float32, by which the corrected colours are to be multiplied.
-    """
-    free, factors = ~is_anchor, np.ones(len(changes), np.float32)
-    gain, rest = np.array([_split_change(*change) for change in changes])[free].T
-    precision = graph_laplacian(variances, len(changes))[np.ix_(free, free)]
-    left = gain - _drift(precision, gain, rest, is_changed[free], config)
-    doubt = np.minimum(
-        config.deviations * np.sqrt(np.linalg.inv(precision).diagonal()),
-        config.local_deviations / np.sqrt(precision.diagonal()),
-    ).clip(0, config.max_gloss)
-    dropped = np.minimum(doubt / (np.hypot(left, rest) + 1e-9), 1) ** config.power * ~is_changed[free]
-    factors[free] = np.exp((1 - dropped) * left - gain)
-    return factors
+    def __call__(self, camera: int, rgb: np.ndarray, mapped: np.ndarray) -> np.ndarray:
+        """Shrink the change from colours `rgb` to the `mapped` ones."""
+        return self.corrected[camera] * mapped + self.original[camera] * rgb
+
+    @classmethod
+    def of(
+        cls,
+        changes: Sequence[tuple[np.ndarray, np.ndarray]],
+        variances: Mapping[Pair, float],
+        is_anchor: np.ndarray,
+        is_changed: np.ndarray,
+        config: ShrinkageConfig,
+    ) -> "Shrinkage":
+        """Weigh each camera's correction against its uncertainty.
+
+        Args:
+            changes: Each camera's colours [3, S], before and after its correction.
+            variances: Of the brightness that each overlap measures.
+            is_anchor: [N] bool, cameras that are taken as they are. Overlaps lead to one from every other.
+            is_changed: [N] bool, those whose exposure is known to differ from the reference's.
+        """
+        free = ~is_anchor
+        gain, rest = np.array([_split_change(*change) for change in changes])[free].T
+        precision = graph_laplacian(variances, len(changes))[np.ix_(free, free)]
+        left = gain - _drift(precision, gain, rest, is_changed[free], config)
+        doubt = np.minimum(
+            config.deviations * np.sqrt(np.linalg.inv(precision).diagonal()),
+            config.local_deviations / np.sqrt(precision.diagonal()),
+        ).clip(0, config.max_gloss)
+        dropped = np.minimum(doubt / (np.hypot(left, rest) + 1e-9), 1) ** config.power * ~is_changed[free]
+        taken = (gain - (1 - dropped) * left).clip(-config.max_gloss, config.max_gloss)
+
+        corrected, original = np.ones(len(changes), np.float32), np.zeros(len(changes), np.float32)
+        corrected[free] = np.exp(-taken) * (1 - config.colour_share * dropped)
+        original[free] = np.exp(gain - taken) * config.colour_share * dropped
+        return cls(corrected, original)
 
 
 def pair_variances(

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from chroma3d.core.harmonize.correspondences import Overlap
-from chroma3d.core.harmonize.shrinkage import ShrinkageConfig, pair_variances, shrinking_factors
+from chroma3d.core.harmonize.shrinkage import Shrinkage, ShrinkageConfig, pair_variances
 
 COLOURS = np.random.default_rng(0).uniform(0.1, 0.4, (3, 200))
 
@@ -10,7 +10,8 @@ def kept(gains, variances, tagged=False):
     """What is left of each camera's change of log brightness. The first is the reference."""
     changes = [(COLOURS, COLOURS * np.exp(gain)) for gain in gains]
     is_anchor, is_changed = np.arange(len(gains)) == 0, np.full(len(gains), tagged)
-    return gains + np.log(shrinking_factors(changes, variances, is_anchor, is_changed, ShrinkageConfig()))
+    shrinkage = Shrinkage.of(changes, variances, is_anchor, is_changed, ShrinkageConfig())
+    return np.log([(shrinkage(camera, *change) / COLOURS).mean() for camera, change in enumerate(changes)])
 
 
 def chain(count, deviation, steps=(1,)):
