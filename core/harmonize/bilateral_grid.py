@@ -32,6 +32,7 @@ class GridConfig:
     levels: int = 17  # D
     columns: int = 9  # H and W
     palette_size: int = 448  # colours that stand for all of a photo's
+    colour_steps: int = 24  # up to its brightest value, within which those are fitted as one
     filler_weight: float = 0.02  # of a colour that the palette lacks, against one that it has
 
 
@@ -68,9 +69,9 @@ class GridFit:
     @classmethod
     def of(cls, palette: np.ndarray, config: GridConfig) -> "GridFit":
         """Prepare for a photo's `palette` [3, S], and for the colours that it may have missed."""
-        filler = _filler_colours(config.levels)
-        colours = np.concatenate([palette, filler], axis=1)
-        weights = np.concatenate([np.ones(palette.shape[1]), np.full(filler.shape[1], config.filler_weight)])
+        (own, counts), filler = _merge_alike(palette, config.colour_steps), _filler_colours(config.levels)
+        colours = np.concatenate([own, filler], axis=1)
+        weights = np.concatenate([counts, np.full(filler.shape[1], config.filler_weight)])
         # Each level has an offset, and a slope for each of two colour differences.
         terms = _TERMS[:, :3] @ colours + _TERMS[:, 3:]
         design = (hat_weights(LUMA @ colours, config.levels).T[:, None] * terms).reshape(
@@ -146,6 +147,13 @@ def is_in_colour(palette: np.ndarray) -> bool:
 def blown_share(rgb: np.ndarray) -> np.ndarray:
     """Rate how far each colour [..., 3, S] is a blown white: [..., 1, S] in 0..1."""
     return ((rgb.min(axis=-2, keepdims=True) - _BLOWN_FROM) / (_BLOWN_AT - _BLOWN_FROM)).clip(0, 1) ** 2
+
+
+def _merge_alike(palette: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """Average the colours [3, S] that share a cell of a lattice, and count those of each cell."""
+    cells = (palette * (steps / max(palette.max(), 1e-3))).astype(int)
+    _, cell, counts = np.unique((steps + 1) ** np.arange(3) @ cells, return_inverse=True, return_counts=True)
+    return np.float32([np.bincount(cell, channel) / counts for channel in palette]), counts
 
 
 def _make_monotonic(grid: np.ndarray) -> np.ndarray:
