@@ -24,7 +24,13 @@ from ..sfm.matching import (
     Tracks,
     match_features,
 )
-from ..sfm.retrieval import bridging_pairs, candidate_pairs, component_labels, retrieval_scores
+from ..sfm.retrieval import (
+    bridging_pairs,
+    candidate_pairs,
+    component_labels,
+    retrieval_scores,
+    sequential_pairs,
+)
 from .alignment import AlignmentConfig, Canvas, align_densely, warp
 from .sky import NO_SKY
 
@@ -36,6 +42,10 @@ class OverlapConfig(AlignmentConfig):
     """Which pairs are tried, and how each is sampled."""
 
     max_fine_photos: int = 32  # more try their likely pairs coarsely, and only further ones finely
+    fine_steps: tuple[int, ...] = (
+        1,
+        2,
+    )  # in name order: pairs that then get a fine try first, if still apart
     bridging_tries: tuple[int, ...] = (6, 12)  # for each separate group of photos, in each further round
     harder_passes: int = 3  # through the matcher's harder rounds, while groups stay apart
     max_harder_pairs: int = 60  # in each of the matcher's harder rounds, so that unrelated photos still end
@@ -185,12 +195,18 @@ class _OverlapSearch:
     def run(self, scores: np.ndarray, matcher: _Matcher, finer: _Matcher | None = None) -> None:
         """Try the likely pairs by `scores` [N, N], then bridges between groups, then loosely linked photos.
 
-        A `finer` matcher takes over after the likely pairs, and may try those again.
+        A `finer` matcher takes over after the likely pairs, and may try those again, starting with neighbours.
         """
         count, firm_links, group = len(self._thumbnails), self._config.firm_links, self.groups()
         likely = {(a, b) for a, b in candidate_pairs(scores, self._reference) if group[a] != group[b]}
         self._try_pairs(likely, matcher, coarsely=count > self._config.max_fine_photos)
-        tried, matcher = (set(), finer) if finer else (likely, matcher)
+        tried = likely
+        if finer:  # over a forest, say, order tells more than retrieval does
+            group, matcher = self.groups(), finer
+            tried = {
+                (a, b) for a, b in sequential_pairs(count, self._config.fine_steps) if group[a] != group[b]
+            }
+            self._try_pairs(tried, matcher)
         tried = self._bridge(scores, matcher, tried)
         links = np.bincount(np.array(list(self.found), int).ravel(), minlength=count)
         loose = np.where((links > 0) & (links < firm_links), np.arange(count), -1)
@@ -223,6 +239,8 @@ class _OverlapSearch:
         return tried
 
     def _try_pairs(self, pairs: Set[Pair], matcher: _Matcher, *, coarsely: bool = False) -> None:
+        if not pairs:
+            return
         match, config = matcher(pairs), self._config.coarse() if coarsely else self._config
         overlaps = self._workers.map(
             lambda pair: self._sample(pair, match(pair), config), sorted(pairs), "Matching"
