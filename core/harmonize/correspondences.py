@@ -118,6 +118,13 @@ class OverlapBatch:
         return cls(np.array([each.pair for each in overlaps]), *(np.array(a, np.float32) for a in arrays))
 
 
+def weighted_median(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Take the weighted median of each row of [P, S]."""
+    rows, order = np.arange(len(values)), np.argsort(values, axis=1)
+    totals = np.cumsum(weights[rows[:, None], order], axis=1)
+    return values[rows, order[rows, (totals < totals[:, -1:] / 2).sum(axis=1)]]
+
+
 def viewpoint_change(overlaps: Sequence[Overlap], full_warp: float = 0.004) -> float:
     """Rate from 0 to 1 how surely the viewpoint changes within most of the overlaps, and with it the gloss.
 
@@ -125,15 +132,15 @@ def viewpoint_change(overlaps: Sequence[Overlap], full_warp: float = 0.004) -> f
         full_warp: The distance, as a share of a photo's size, from where a shift, turn and stretch would put
             the median sample, at which it surely does.
     """
-
-    def misfit(overlap: Overlap) -> float:
-        weight = overlap.weight * overlap.subject + 1e-9
-        design = np.vstack([overlap.xy[0], np.ones_like(weight)])
-        affine = np.linalg.lstsq((design * weight).T, (overlap.xy[1] * weight).T)[0]
-        distances = np.linalg.norm(affine.T @ design - overlap.xy[1], axis=0)
-        return float(np.quantile(distances, 0.5, weights=weight, method="inverted_cdf"))
-
-    return min(float(np.median([misfit(overlap) for overlap in overlaps] or [0])) / full_warp, 1)
+    if not overlaps:
+        return 0
+    batch = OverlapBatch.stack(overlaps)
+    weight, (source, target) = batch.weight * batch.subject + 1e-9, batch.xy.astype(float).swapaxes(0, 1)
+    design = np.concatenate([source, np.ones_like(source[:, :1])], axis=1)  # [P, 3, S]
+    weighted = (design * weight[:, None] ** 2).swapaxes(1, 2)
+    affine = target @ weighted @ np.linalg.pinv(design @ weighted)
+    misfits = weighted_median(np.linalg.norm(affine @ design - target, axis=1), weight)
+    return min(float(np.median(misfits)) / full_warp, 1)
 
 
 def find_overlaps(

@@ -16,9 +16,9 @@ import numpy as np
 
 from ..colour import LUMA
 from .bilateral_grid import PixelSample
-from .correspondences import Overlap, OverlapBatch, viewpoint_change
+from .correspondences import Overlap, OverlapBatch, viewpoint_change, weighted_median
 from .response import field_basis
-from .solver import CHI2_MEDIAN_1, NoiseModel, weighted_median
+from .solver import CHI2_MEDIAN_1, NoiseModel
 
 _SKY_BLUE = np.array([-0.55, 0.09, 0.83], np.float32)  # from grey, at one luma
 

@@ -17,9 +17,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..sfm.matching import Pair
-from .correspondences import Overlap, OverlapBatch
+from .correspondences import Overlap, OverlapBatch, weighted_median
 from .residual_field import SolvedColours
-from .solver import weighted_median
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from scipy.sparse.linalg import LinearOperator, SuperLU, cg, splu
 
 from ..colour import LUMA, encoding_slope, srgb_to_linear
 from ..runtime import Workers
-from .correspondences import Overlap, OverlapBatch
+from .correspondences import Overlap, OverlapBatch, weighted_median
 from .prior import PriorConfig, ResponsePrior
 from .response import FALLOFF, GAIN, GLOBAL_COUNT, PARAMETER_COUNT, SLOPES, CameraResponse
 
@@ -156,7 +156,11 @@ def solve_responses(
                 workers,
                 config,
             )
-            step = system.solve(-gradient, GLOBAL_COUNT, config.max_cg_iterations)
+            if (
+                count <= GLOBAL_COUNT
+            ):  # steps with fields only precondition, which the last factors do as well
+                factors = system.factorize(count)
+            step = system.solve(-gradient, factors, config.max_cg_iterations)
             steepest = abs(step[:, SLOPES]).max(axis=1, keepdims=True, initial=0)
             step /= np.maximum(steepest / config.max_slope_step, 1)
             same_unknowns = previous.shape == step.shape
@@ -202,11 +206,14 @@ def normal_equations(
     linearized = workers.map(
         lambda batch: _linearize(batch, parameters, in_colour, moved, count, config), batches
     )
-    terms = (term for batch in linearized for term in zip(*batch, strict=True))
-    for index, (hessian, pair_gradient) in enumerate(terms):
-        system.diagonal[pairs[index]] += hessian[:count, :count], hessian[count:, count:]
-        system.off_diagonal[index] = hessian[:count, count:]
-        gradient[pairs[index]] += pair_gradient.reshape(2, count)
+    start = 0
+    for batch, (hessians, gradients) in zip(batches, linearized, strict=True):
+        system.off_diagonal[start:][: len(hessians)] = hessians[:, :count, count:]
+        start += len(hessians)
+        for (first, second), hessian in zip(batch.pairs.tolist(), hessians, strict=True):
+            system.diagonal[first] += hessian[:count, :count]
+            system.diagonal[second] += hessian[count:, count:]
+        np.add.at(gradient, batch.pairs, gradients.reshape(-1, 2, count))
     return system, gradient
 
 
@@ -298,13 +305,6 @@ def _whitening(
     return matrices
 
 
-def weighted_median(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Take the weighted median of each row of [P, S]."""
-    rows, order = np.arange(len(values)), np.argsort(values, axis=1)
-    totals = np.cumsum(weights[rows[:, None], order], axis=1)
-    return values[rows, order[rows, (totals < totals[:, -1:] / 2).sum(axis=1)]]
-
-
 @dataclass(frozen=True)
 class BlockSparseSystem:
     """A symmetric positive definite matrix with one dense block for each photo, and one for each pair."""
@@ -313,15 +313,15 @@ class BlockSparseSystem:
     pairs: np.ndarray  # [P, 2]; the blocks of a pair that is listed again add up
     off_diagonal: np.ndarray  # [P, K, K] float32: rows of the pair's first photo, columns of its second
 
-    def solve(self, right: np.ndarray, coarse: int, max_iterations: int) -> np.ndarray:
+    def solve(self, right: np.ndarray, factors: SuperLU, max_iterations: int) -> np.ndarray:
         """Solve for a right side [N, K], by conjugate gradients with a two-level preconditioner.
 
-        Each photo's first `coarse` unknowns are factorized, which carries a change down a long chain at
-        once. The rest act only nearby, so block Jacobi serves them.
+        The `factors` of each photo's first few unknowns carry a change down a long chain at once. The
+        rest act only nearby, so block Jacobi serves them.
         """
         photos, count = right.shape
-        factors = self._factorize(min(coarse, count))
-        if count <= coarse:
+        coarse = factors.shape[0] // photos
+        if count == coarse:
             return factors.solve(right.ravel()).reshape(photos, count)
         inverses = np.linalg.inv(self.diagonal)
         ends = self.pairs.T.ravel()
@@ -345,7 +345,7 @@ class BlockSparseSystem:
         solution, _ = cg(matrix, right.ravel(), rtol=1e-4, maxiter=max_iterations, M=inverse)
         return solution.reshape(photos, count)
 
-    def _factorize(self, count: int) -> SuperLU:
+    def factorize(self, count: int) -> SuperLU:
         """Factorize the system of each photo's first `count` unknowns."""
         photos = np.arange(len(self.diagonal))
         rows = np.concatenate([photos, self.pairs[:, 0], self.pairs[:, 1]])

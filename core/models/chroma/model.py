@@ -138,6 +138,7 @@ class ChromaNetwork(nn.Module):
         capacity = max(memory // 2 // config.bytes_per_frame, 1)
         group_size = group_size or min(capacity, config.max_group_size)
         groups = -(-len(frames) // group_size)
+        groups += groups % 2 if 1 < groups < len(frames) else 0  # cores come in pairs
         shuffled = np.random.default_rng(0).permutation(len(frames))
         shape = (config.levels, config.columns, config.columns)
         grids, confidence = (np.empty((len(frames), channels, *shape), np.float32) for channels in (12, 1))

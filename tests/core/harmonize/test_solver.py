@@ -81,7 +81,9 @@ def test_a_block_system_is_solved(coarse):
     blocks = dense.reshape(4, 5, 4, 5).swapaxes(1, 2)
     system = BlockSparseSystem(blocks[range(4), range(4)], pairs, blocks[tuple(pairs.T)].astype(np.float32))
     right = rng.normal(size=(4, 5))
-    assert np.allclose(dense @ system.solve(right, coarse, 60).ravel(), right.ravel(), atol=1e-3)
+    assert np.allclose(
+        dense @ system.solve(right, system.factorize(coarse), 60).ravel(), right.ravel(), atol=1e-3
+    )
 
 
 def test_a_wild_collection_frees_saturation_but_not_hue():
