@@ -153,7 +153,7 @@ def _merge_alike(palette: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarra
     """Average the colours [3, S] that share a cell of a lattice, and count those of each cell."""
     cells = (palette * (steps / max(palette.max(), 1e-3))).astype(int)
     _, cell, counts = np.unique((steps + 1) ** np.arange(3) @ cells, return_inverse=True, return_counts=True)
-    return np.float32([np.bincount(cell, channel) / counts for channel in palette]), counts
+    return np.array([np.bincount(cell, channel) / counts for channel in palette], np.float32), counts
 
 
 def _make_monotonic(grid: np.ndarray) -> np.ndarray:

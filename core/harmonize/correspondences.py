@@ -202,7 +202,7 @@ class _OverlapSearch:
     def run(self, scores: np.ndarray, matcher: _Matcher, finer: _Matcher | None = None) -> None:
         """Try the likely pairs by `scores` [N, N], then bridges between groups, then loosely linked photos.
 
-        A `finer` matcher takes over after the likely pairs, and may try those again, starting with neighbours.
+        A `finer` matcher takes over after the likely pairs. It may try those again, neighbours first.
         """
         count, firm_links, group = len(self._thumbnails), self._config.firm_links, self.groups()
         likely = {(a, b) for a, b in candidate_pairs(scores, self._reference) if group[a] != group[b]}

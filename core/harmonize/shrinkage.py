@@ -27,13 +27,13 @@ class ShrinkageConfig:
 
     samples: int = 96  # of each overlap
     least_moved: float = 0.02  # of a pair's variance, that is left where the viewpoint stays
-    usual_change: float = 0.1  # in brightness, between photos that were taken alike
+    usual_change: float = 0.07  # in brightness, between photos that were taken alike
+    usual_offset: float = 0.04  # of those photos, as a whole, from the reference
     other_changes: float = 1.0  # the flat density of all the rest, where that Gaussian's is 1 / usual_change
     reweightings: int = 6
     max_gloss: float = 0.08  # in brightness: the most that is put down to the viewpoint
     deviations: float = 1.5  # of the error against the reference, within which no change is as likely
     local_deviations: float = 6  # of that against the neighbours, by which a photo may be left to differ
-    power: float = 3  # with which the garrote lets larger corrections go
     colour_share: float = 0.6  # of that shrinking, for all but brightness, which gloss changes most
 
 
@@ -73,7 +73,7 @@ class Shrinkage:
             config.deviations * np.sqrt(np.linalg.inv(precision).diagonal()),
             config.local_deviations / np.sqrt(precision.diagonal()),
         ).clip(0, config.max_gloss)
-        dropped = np.minimum(doubt / (np.hypot(left, rest) + 1e-9), 1) ** config.power * ~is_changed[free]
+        dropped = np.minimum(doubt / (np.hypot(left, rest) + 1e-9), 1) ** 2 * ~is_changed[free]
         taken = (gain - (1 - dropped) * left).clip(-config.max_gloss, config.max_gloss)
 
         corrected, original = np.ones(len(changes), np.float32), np.zeros(len(changes), np.float32)
@@ -131,11 +131,12 @@ def _drift(
     """
     jump = np.median(abs(np.diff(gain, prepend=0))) if len(gain) else 0
     independence = min(jump / config.usual_change, 1) ** 4
-    drift, variance = np.zeros_like(gain), config.usual_change**2 + rest**2
+    drift, centre, variance = np.zeros_like(gain), 0.0, config.usual_change**2 + rest**2
     for _ in range(config.reweightings):
-        density = np.exp(-((gain - drift) ** 2) / (2 * variance)) / np.sqrt(variance) * ~is_changed
+        density = np.exp(-((gain - drift - centre) ** 2) / (2 * variance)) / np.sqrt(variance) * ~is_changed
         weight = independence * density / (density + config.other_changes) / variance
-        drift = np.linalg.solve(precision + np.diag(weight), weight * gain).clip(
-            -config.max_gloss, config.max_gloss
-        )
+        shares = weight / (weight.sum() + config.usual_offset**-2)  # the centre is marginalized
+        pull = np.diag(weight) - np.outer(weight, shares)
+        drift = np.linalg.solve(precision + pull, pull @ gain).clip(-config.max_gloss, config.max_gloss)
+        centre = shares @ (gain - drift)
     return drift
