@@ -37,6 +37,7 @@ lint: install $(VENV)/.dev $(PACKAGES:%=.mypy-path/chroma3d/%)
 
 bench: install
 	$(BIN)/python benchmarks/slicing.py
+	$(BIN)/python benchmarks/sift.py
 	$(BIN)/python benchmarks/rasterizing.py
 	$(BIN)/python benchmarks/end_to_end.py
 

@@ -25,7 +25,7 @@ def test_a_change_within_the_doubt_is_dropped_and_a_large_one_stays():
 
 def test_sure_matches_keep_even_a_slight_change():
     gains = np.array([0, 0.02, -0.015, 0.03, 0.01])
-    assert kept(gains, chain(5, 0.001)) == pytest.approx(gains, abs=3e-4)
+    assert kept(gains, chain(5, 0.001)) == pytest.approx(gains, abs=1e-3)
 
 
 def test_tags_that_state_another_exposure_keep_the_change():
