@@ -32,7 +32,7 @@ class GridConfig:
     levels: int = 17  # D
     columns: int = 9  # H and W
     palette_size: int = 448  # colours that stand for all of a photo's
-    colour_steps: int = 24  # up to its brightest value, within which those are fitted as one
+    colour_steps: int = 32  # up to its brightest value, within which those are fitted as one
     filler_weight: float = 0.02  # of a colour that the palette lacks, against one that it has
 
 

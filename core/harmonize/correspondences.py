@@ -42,10 +42,7 @@ class OverlapConfig(AlignmentConfig):
     """Which pairs are tried, and how each is sampled."""
 
     max_fine_photos: int = 32  # more try their likely pairs coarsely, and only further ones finely
-    fine_steps: tuple[int, ...] = (
-        1,
-        2,
-    )  # in name order: pairs that then get a fine try first, if still apart
+    fine_steps: tuple[int, ...] = (1, 2)  # neighbours in name order, that get the first fine try
     bridging_tries: tuple[int, ...] = (6, 12)  # for each separate group of photos, in each further round
     harder_passes: int = 3  # through the matcher's harder rounds, while groups stay apart
     max_harder_pairs: int = 60  # in each of the matcher's harder rounds, so that unrelated photos still end

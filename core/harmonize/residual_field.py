@@ -117,6 +117,7 @@ def _prior(
     it had, and one that is grey or blue keeps its hue.
     """
     design = _design(solved, pixels.xy, config.modes)
+    solved = solved.clip(0)  # a vivid colour may be solved far out of gamut, where it has no hue
     ground, sky = (
         design * each / len(pixels.sky)
         for each in (config.ground_stiffness, config.sky_stiffness * other_sky**4 * pixels.sky)

@@ -156,9 +156,7 @@ def solve_responses(
                 workers,
                 config,
             )
-            if (
-                count <= GLOBAL_COUNT
-            ):  # steps with fields only precondition, which the last factors do as well
+            if count <= GLOBAL_COUNT:  # with fields they only precondition, so the last ones will do
                 factors = system.factorize(count)
             step = system.solve(-gradient, factors, config.max_cg_iterations)
             steepest = abs(step[:, SLOPES]).max(axis=1, keepdims=True, initial=0)

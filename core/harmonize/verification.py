@@ -22,6 +22,7 @@ class VerificationConfig:
     reference_weight: float = 4  # against any other neighbour
     worse_ratio: float = 1.1  # of the errors after and before, from which a photo agrees less than it did
     negligible: float = 0.004  # an error, in 0..1, that nobody sees
+    tolerated_cast: float = 0.02  # likewise in chromaticity, where a brightened photo's noise counts too
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,18 @@ class Witnesses:
         return cls(*map(np.hstack, zip(*columns, strict=True)))
 
     def is_harmed_by(self, grid: np.ndarray, config: VerificationConfig) -> bool:
-        """Tell whether the photo agrees less with the others through `grid` than as it is."""
-        before, after = (
-            np.average(abs(rgb - self.wanted).mean(axis=0), weights=self.weight)
-            for rgb in (self.rgb, self._corrected(grid))
-        )
-        return bool(after > config.worse_ratio * before + config.negligible)
+        """Tell whether the photo agrees less with the others through `grid` than as it is.
+
+        Hue is checked on its own too, since a mended exposure would outweigh any cast.
+        """
+        colours = np.stack([self.rgb, self._corrected(grid), self.wanted])
+
+        def is_worse(values: np.ndarray, tolerance: float) -> bool:
+            before, after = np.average(abs(values[:2] - values[2]).mean(axis=1), axis=1, weights=self.weight)
+            return bool(after > config.worse_ratio * before + tolerance)
+
+        chromaticity = (colours + 0.05) / (colours + 0.05).sum(axis=1, keepdims=True)
+        return is_worse(colours, config.negligible) or is_worse(chromaticity, config.tolerated_cast)
 
     def stops(self, grid: np.ndarray) -> np.ndarray:
         """Measure how the photo differs from the others, before and after `grid`.

@@ -197,7 +197,7 @@ def test_nothing_that_reconstruct_stores_or_shows_tells_where_the_files_are(tmp_
 def test_a_reference_from_elsewhere_and_no_matches():
     write_shoot(Path("photos"), ["a.jpg"])
     reference = save(Path("a.jpg"), truth(1))
-    for method, words in (("match", "1 matching pair, in 1 group"), ("network", "No matches were sought")):
+    for method, words in (("match", "1 matching pair, in 1 group"), ("network", "without matches")):
         options = "--method", method, "--out", method, "--ref", reference, "--report", "new/r.html"
         chroma("harmonize", "photos", *options)
         page = Path("new/r.html").read_text("utf-8")

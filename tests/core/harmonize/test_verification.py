@@ -25,3 +25,12 @@ def test_stops_are_measured_on_shared_surfaces_whatever_else_a_photo_shows():
     _, solution = harmonized([truth[0], dark])
     assert not solution.held_back.any()
     assert solution.stops[1] == pytest.approx(np.array([[-1, 0, 0], [0, 0, 0]]), abs=0.08)
+
+
+def test_a_cast_fails_the_check_even_if_the_exposure_was_mended(monkeypatch):
+    truth = views_in_a_row(2, step=20)
+    reddening = identity_grid(GridConfig())
+    reddening[[0, 5, 10]] *= np.float32([2.4, 1.7, 1.4])[:, None, None, None]
+    monkeypatch.setattr(match._Corrections, "full", lambda *_: reddening)
+    results, solution = harmonized([truth[0], exposed(truth[1], -2)])
+    assert solution.held_back[1] and psnr(results[1], truth[1]) > 35
