@@ -26,6 +26,7 @@ from ..sfm.matching import Tracks
 from .bilateral_grid import GridConfig, PixelSample, grey_grids, identity_grid, is_in_colour
 from .grid_store import GridPhoto, GridReference, GridStore
 from .guess import temper_grid
+from .highlights import roll_off
 from .match import MatchSolution, match_grids
 from .network import predict_photo_grids
 from .photo_set import PhotoSet
@@ -153,10 +154,12 @@ def harmonize(
         alone = predict_photo_grids(
             thumbnails, reference, weights, workers=workers, device=device, columns=columns, relay=True
         )
-        grids = workers.map(
-            lambda index: temper_grid(alone.grids[index], thumbnails[index], thumbnails[reference]),
-            range(len(thumbnails)),
-        )
+
+        def bounded(index: int) -> np.ndarray:
+            grid = temper_grid(alone.grids[index], thumbnails[index], thumbnails[reference])
+            return roll_off(grid, PixelSample.of(thumbnails[index]))
+
+        grids = workers.map(bounded, range(len(thumbnails)))
         return Harmonization(photos, np.stack(list(grids)), alone.confidence())
     predicted, skies, confidence = None, None, None
     if weights:

@@ -5,11 +5,20 @@ Colours are [..., 3, S] float32, and may exceed 1.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from ..colour import LUMA
-from .bilateral_grid import ColourMapping, PixelSample, blown_share, slice_samples
+from .bilateral_grid import (
+    ColourMapping,
+    GridConfig,
+    GridFit,
+    PixelSample,
+    blown_share,
+    grid_mapping,
+    slice_samples,
+)
 from .correspondences import Overlap
 
 
@@ -74,6 +83,14 @@ class Shoulder:
             over, blown = over + weight.sum(), blown + (weight * overlap.clipped[1]).sum()
         return cls(float(np.interp(blown / over, (0, 1), config.knees)), white)
 
+    def fit_grid(
+        self, fit: GridFit, mapped: np.ndarray, pixels: PixelSample, config: HighlightConfig
+    ) -> np.ndarray:
+        """Fit a grid to the `mapped` colours, rolled off; and again with a lower ceiling if it clips."""
+        grid = fit(self(fit.colours, mapped))
+        lowered = self.lowered_for(grid, pixels, config)
+        return fit(lowered(fit.colours, mapped)) if lowered else grid
+
     def lowered_for(
         self, grid: np.ndarray, pixels: PixelSample, config: HighlightConfig
     ) -> "Shoulder | None":
@@ -91,6 +108,18 @@ class Shoulder:
         above, top = np.maximum(mapped - self.knee, 0) / room, (self.white - self.knee) / room
         rolled = np.minimum(mapped, self.knee) + room * above * (1 + above / top**2) / (1 + above)
         return rolled + blown_share(rgb) ** 2 * (np.minimum(mapped, 1) - rolled).clip(0)
+
+
+def roll_off(
+    grid: np.ndarray, pixels: PixelSample, config: HighlightConfig = HighlightConfig()
+) -> np.ndarray:
+    """Give a grid a short shoulder, if it clips a photo's `pixels`. No match tells what is truly blown."""
+    white = Shoulder.of(partial(slice_samples, grid), pixels, [], config).white
+    if white <= 1:
+        return grid
+    fit = GridFit.of(pixels.rgb, GridConfig(levels=grid.shape[1], columns=grid.shape[-1]))
+    mapped = grid_mapping(grid)(fit.colours, fit.positions)
+    return Shoulder(max(config.knees), white).fit_grid(fit, mapped, pixels, config)
 
 
 @dataclass(frozen=True)

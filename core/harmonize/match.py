@@ -313,9 +313,7 @@ class _Corrections:
         shoulder, fit = Shoulder.of(mapping, own, shared, config.highlights), GridFit.of(own.rgb, config.grid)
         mapped = keep_shadows(fit.colours, mapping(fit.colours, fit.positions), config.highlights)
         mapped = mapped if self._in_colour[camera] else grey_colours(mapped)
-        grid = fit(shoulder(fit.colours, mapped))
-        lowered = shoulder.lowered_for(grid, own, config.highlights)
-        return fit(lowered(fit.colours, mapped)) if lowered else grid
+        return shoulder.fit_grid(fit, mapped, own, config.highlights)
 
 
 def _find_unmirrored_overlaps(

@@ -31,7 +31,7 @@ class RelayConfig:
     min_link_error: float = 0.006
     # An estimate weighs its error to minus this power. That is over 2, as the errors are correlated.
     sharpness: float = 4.0
-    averaged_neighbours: int = 4  # whose estimates of a frame join the reference's in the end
+    averaged_neighbours: int = 7  # whose estimates of a frame join the reference's in the end
 
 
 @dataclass(frozen=True)

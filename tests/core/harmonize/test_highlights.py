@@ -1,7 +1,14 @@
 import numpy as np
 import pytest
-from chroma3d.core.harmonize.bilateral_grid import PixelSample
-from chroma3d.core.harmonize.highlights import HighlightConfig, Shoulder, Toe, keep_shadows, lift_highlights
+from chroma3d.core.harmonize.bilateral_grid import GridConfig, PixelSample, identity_grid, slice_samples
+from chroma3d.core.harmonize.highlights import (
+    HighlightConfig,
+    Shoulder,
+    Toe,
+    keep_shadows,
+    lift_highlights,
+    roll_off,
+)
 from varied_views import exposed, harmonized, views_in_a_row
 
 CONFIG = HighlightConfig()
@@ -51,3 +58,11 @@ def test_blacks_that_another_light_would_turn_milky_stay_black(darkest, other_li
     result = Toe.of(lambda rgb, xy: rgb + 0.15, pixels, ramp(0), other_light, HighlightConfig())(lifted)
     assert result[0, 0] == pytest.approx((pixels.rgb if lowered else lifted)[0, 0], abs=0.01)
     assert result[0, -1] == lifted[0, -1] and (np.diff(result) > 0).all()
+
+
+def test_a_grid_that_clips_is_rolled_off_and_one_that_does_not_is_kept():
+    ramp = np.tile(np.linspace(0, 0.95, 400, dtype=np.float32), (3, 1))
+    pixels, identity = PixelSample(ramp, np.full((2, 400), 0.5), np.zeros(400)), identity_grid(GridConfig())
+    assert roll_off(identity, pixels) is identity
+    rolled = slice_samples(roll_off(1.2 * identity, pixels), ramp, pixels.xy)
+    assert (rolled >= 1).mean() < 0.01 and rolled[:, :280] == pytest.approx(1.2 * ramp[:, :280], abs=0.02)
