@@ -122,22 +122,22 @@ def weighted_median(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return values[rows, order[rows, (totals < totals[:, -1:] / 2).sum(axis=1)]]
 
 
-def viewpoint_change(overlaps: Sequence[Overlap], full_warp: float = 0.004) -> float:
-    """Rate from 0 to 1 how surely the viewpoint changes within most of the overlaps, and with it the gloss.
+def viewpoint_change(overlaps: Sequence[Overlap]) -> float:
+    """Rate from 0 to 1 how surely the viewpoint changes within most overlaps, and with it the gloss."""
+    return min(float(np.median(parallax(OverlapBatch.stack(overlaps)))), 1) if overlaps else 0
+
+
+def parallax(batch: OverlapBatch, full_warp: float = 0.004) -> np.ndarray:
+    """Measure how far each pair's median sample lies from where a shift, turn and stretch would put it: [P].
 
     Args:
-        full_warp: The distance, as a share of a photo's size, from where a shift, turn and stretch would put
-            the median sample, at which it surely does.
+        full_warp: The unit, as a share of a photo's size. From there on the viewpoint has surely changed.
     """
-    if not overlaps:
-        return 0
-    batch = OverlapBatch.stack(overlaps)
     weight, (source, target) = batch.weight * batch.subject + 1e-9, batch.xy.astype(float).swapaxes(0, 1)
     design = np.concatenate([source, np.ones_like(source[:, :1])], axis=1)  # [P, 3, S]
     weighted = (design * weight[:, None] ** 2).swapaxes(1, 2)
     affine = target @ weighted @ np.linalg.pinv(design @ weighted)
-    misfits = weighted_median(np.linalg.norm(affine @ design - target, axis=1), weight)
-    return min(float(np.median(misfits)) / full_warp, 1)
+    return weighted_median(np.linalg.norm(affine @ design - target, axis=1), weight) / full_warp
 
 
 def find_overlaps(

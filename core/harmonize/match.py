@@ -268,7 +268,7 @@ class _Corrections:
         typical = [pixels[photo] for photo in np.unique(cameras, return_index=True)[1]]
         self._shrinkage = Shrinkage.of(
             [(own.rgb, self._solved(camera, own.rgb, own.xy)) for camera, own in enumerate(typical)],
-            pair_variances(overlaps, self._solved, moved, config.shrinkage),
+            pair_variances(overlaps, self._solved, config.shrinkage),
             anchors | (np.bincount(cameras, guessed) > 0),
             np.bincount(cameras, other_exposure) > 0,
             config.shrinkage,

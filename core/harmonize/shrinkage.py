@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..sfm.matching import Pair
-from .correspondences import Overlap, OverlapBatch, weighted_median
+from .correspondences import Overlap, OverlapBatch, parallax, weighted_median
 from .residual_field import SolvedColours
 
 
@@ -83,7 +83,7 @@ class Shrinkage:
 
 
 def pair_variances(
-    overlaps: Sequence[Overlap], solved: SolvedColours, moved: float, config: ShrinkageConfig
+    overlaps: Sequence[Overlap], solved: SolvedColours, config: ShrinkageConfig
 ) -> dict[Pair, float]:
     """Estimate the variance of each pair's difference in brightness, from what the solution leaves.
 
@@ -97,7 +97,9 @@ def pair_variances(
             solved(batch.pairs, batch.rgb, batch.xy).clip(0, 1).mean(axis=2) + 0.05
         ).swapaxes(0, 1)
         scatter = weighted_median(abs(first - second), batch.weight * batch.subject + 1e-9)
-        own = (moved + config.least_moved) * (scatter * (1 - batch.extent)) ** 2 + 1e-10
+        own = (parallax(batch).clip(0, 1) ** 2 + config.least_moved) * (
+            scatter * (1 - batch.extent)
+        ) ** 2 + 1e-10
         for overlap, variance in zip(some, own.tolist(), strict=True):
             variances[overlap.pair] = 1 / (1 / variances.get(overlap.pair, np.inf) + 1 / variance)
     return variances

@@ -48,9 +48,9 @@ def test_light_that_fades_slowly_along_a_walk_is_corrected():
 def test_pairs_are_doubted_by_their_scatter_and_distance_and_only_if_the_viewpoint_moved():
     def variance(scatter, extent, moved, copies=1):
         rgb = np.stack([COLOURS, COLOURS * (1 + scatter * np.tile([1, -1], 100))])
-        ones = np.ones(200)
-        overlap = Overlap((0, 1), rgb[:, :2], rgb, 0 * rgb[:, 0], 0 * rgb, ones, ones, extent)
-        return pair_variances([overlap] * copies, lambda _, rgb, xy: rgb, moved, ShrinkageConfig())[0, 1]
+        ones, xy = np.ones(200), np.stack([COLOURS[:2], COLOURS[:2] + 0.2 * moved * COLOURS[2]])
+        overlap = Overlap((0, 1), xy, rgb, 0 * rgb[:, 0], 0 * rgb, ones, ones, extent)
+        return pair_variances([overlap] * copies, lambda _, rgb, xy: rgb, ShrinkageConfig())[0, 1]
 
     far = variance(0.06, 0, 1)
     assert far**0.5 == pytest.approx(0.05, rel=0.05)
