@@ -165,10 +165,8 @@ def measure_grids(
     overlaps = _find_unmirrored_overlaps(
         thumbnails, [NO_SKY] * count, [], reference, None, workers, seed, config.overlaps
     )
-    groups, stops = (
-        component_labels(count, [overlap.pair for overlap in overlaps]),
-        np.full((count, 2, 3), np.nan),
-    )
+    groups = component_labels(count, [overlap.pair for overlap in overlaps])
+    stops = np.full((count, 2, 3), np.nan)
     for photo, own in enumerate(_overlaps_by_photo(overlaps, np.ones(count, bool))):
         if own and groups[photo] == groups[reference]:
             stops[photo] = Witnesses.of(own, grids, reference, config.verification).stops(grids[photo])
